@@ -1,0 +1,97 @@
+"""Collectives over `torch.distributed`."""
+
+import contextlib
+import datetime
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .protocol import Peers
+
+# Connecting takes a moment even when every rank is on time, and timedelta has a largest value.
+_TIMEOUT_RANGE = (30.0, 1e8)
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+
+
+def has_default_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def default_group_devices() -> dict[str, str]:
+    """The library that the default group uses for each type of device."""
+    return dict(entry.split(":") for entry in dist.get_backend_config().split(","))
+
+
+def open_default_group(device: torch.device, peers: Peers) -> Callable[[], None]:
+    """Starts the default group, and returns what ends it."""
+    libraries = {"cpu": "gloo", device.type: dist.Backend.default_device_backend_map[device.type]}
+    _prefer_loopback(peers)
+    dist.init_process_group(
+        libraries["cpu"] if len(libraries) == 1 else ",".join(f"{kind}:{name}" for kind, name in libraries.items()),
+        store=peers.store(),
+        rank=peers.seat.rank,
+        world_size=peers.seat.size,
+        timeout=_timeout(peers),
+    )
+    return lambda: dist.destroy_process_group() if dist.is_initialized() else None
+
+
+class GroupTransport:
+    """Uses the default group if it serves `device`, else a private one, which leaves the default to the host."""
+
+    def __init__(self, device: torch.device, peers: Peers) -> None:
+        self.device, self._size = device, peers.seat.size
+        self._private: Any = None
+        if has_default_group() and device.type in default_group_devices():
+            return
+        library = dist.Backend.default_device_backend_map[device.type]
+        if library not in ("gloo", "nccl"):  # other libraries can't be built without registering them
+            open_default_group(device, peers)
+            return
+        _prefer_loopback(peers)
+        build: Any = dist.ProcessGroupGloo if library == "gloo" else dist.ProcessGroupNCCL
+        with self._on_device():
+            self._private = build(peers.store(), peers.seat.rank, self._size, _timeout(peers))
+
+    def all_reduce(self, flat: torch.Tensor, op: str) -> torch.Tensor:
+        options = dist.AllreduceOptions()
+        options.reduceOp = getattr(dist.ReduceOp, "PRODUCT" if op == "prod" else op.upper())
+        self._run("allreduce", [flat], options)
+        return flat
+
+    # These two send bytes, since neither gloo nor NCCL knows every dtype.
+
+    def all_gather(self, flat: torch.Tensor) -> torch.Tensor:
+        rows = flat.new_empty(self._size, len(flat))
+        self._run("allgather", [list(rows.view(torch.uint8))], [flat.view(torch.uint8)])
+        return rows
+
+    def broadcast(self, flat: torch.Tensor, source: int) -> torch.Tensor:
+        options = dist.BroadcastOptions()
+        options.rootRank = source
+        self._run("broadcast", [flat.view(torch.uint8)], options)
+        return flat
+
+    def _run(self, collective: str, *arguments: object) -> None:
+        # Looked up each time, since a reference would keep a host's destroyed group alive.
+        group = self._private or dist.group.WORLD
+        with self._on_device():
+            getattr(group, collective)(*arguments).wait()
+
+    def _on_device(self) -> Any:
+        return contextlib.nullcontext() if self.device.index is None else torch.accelerator.device_index(self.device.index)
+
+
+def _timeout(peers: Peers) -> datetime.timedelta:
+    return datetime.timedelta(seconds=min(max(peers.timeout, _TIMEOUT_RANGE[0]), _TIMEOUT_RANGE[1]))
+
+
+def _prefer_loopback(peers: Peers) -> None:
+    if peers.seat.local_size == peers.seat.size:
+        for name, interface in LOOPBACK_ONLY.items():
+            os.environ.setdefault(name, interface)

@@ -1,0 +1,162 @@
+"""`to_device`: nests are copied, and modules and optimizers move in place."""
+
+import copy
+from collections import UserDict
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+from . import _backends, _tree
+from ._backends import Backend, Seat
+from ._world import current
+
+T = TypeVar("T")
+
+_NEVER_MOVED = frozenset({str, bytes, int, float, bool, type(None)})
+_PLAIN_CONTAINERS = frozenset({dict, list, tuple})
+
+
+def to_device(obj: T, device: torch.device | str | int | None = None, *, dtype: torch.dtype | None = None) -> T:
+    """Moves every tensor in `obj`, by default to this rank's device, and returns the same shape of thing.
+
+    Containers are copied. Modules and optimizers move in place, with tied weights still tied.
+    `dtype` converts floating-point tensors only.
+    """
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        error = ValueError if isinstance(dtype, torch.dtype) else TypeError
+        raise error(f"dtype is {dtype!r}. Pass a floating-point torch dtype, such as torch.bfloat16.")
+    target = current().device if device is None else _parse_device(device)
+    if type(obj) is torch.Tensor and dtype is None:
+        return obj.to(target)  # type: ignore[return-value]
+    return _Move(target, dtype).nest(obj)  # type: ignore[no-any-return]
+
+
+def start_upload(obj: T, backend: Backend, device: torch.device) -> Callable[[], T]:
+    """Starts moving a batch in one transfer, and returns what hands it over."""
+    leaves = {id(leaf): leaf for _, leaf in _tree.flatten(obj, is_leaf=_moves_itself) if _is_plain_data(leaf)}
+    hand_over = backend.upload(list(leaves.values()), device)
+
+    def finish() -> T:
+        move = _Move(device, None)
+        move.done = {key: (leaf, moved) for (key, leaf), moved in zip(leaves.items(), hand_over())}
+        return move.nest(obj)  # type: ignore[no-any-return]
+
+    return finish
+
+
+def _is_plain_data(leaf: Any) -> bool:
+    return type(leaf) is torch.Tensor and leaf.is_cpu and leaf.layout is torch.strided and not leaf.requires_grad
+
+
+def _parse_device(device: torch.device | str | int) -> torch.device:
+    if isinstance(device, int):
+        return torch.device(current().device.type, device)
+    if not isinstance(device, str | torch.device):
+        raise TypeError(f"device is {device!r}. Pass a torch.device or a name such as 'cpu'. A dtype goes in dtype=.")
+    kind, _, index = str(device).strip().lower().partition(":")
+    if kind in ("cpu", "meta"):
+        return torch.device(kind)
+    if index and not index.isdecimal():
+        raise ValueError(f"device is {device!r}. Write it as {kind!r} or '{kind}:0'.")
+    backend, session = _backends.named(kind), current()
+    default = session.device if session.backend is backend else backend.device(Seat())
+    return torch.device(kind, int(index)) if index else default
+
+
+def _moves_itself(obj: Any) -> bool:
+    """Whether `obj` has a `.to` of its own. A mapping's is passed over, since a tokenizer's output mutates."""
+    kind = type(obj)
+    if kind in _PLAIN_CONTAINERS or not callable(getattr(kind, "to", None)):
+        return False
+    return not isinstance(obj, dict | UserDict) and not (isinstance(obj, Mapping) and hasattr(obj, "__setitem__"))
+
+
+class _Move:
+    def __init__(self, device: torch.device, dtype: torch.dtype | None) -> None:
+        self.device, self.dtype = device, dtype
+        self.done: dict[int, tuple[Any, Any]] = {}  # holding the original keeps its id from being reused
+
+    def nest(self, obj: Any) -> Any:
+        return _tree.map_leaves(self._leaf, obj, _moves_itself)
+
+    def _leaf(self, leaf: Any) -> Any:
+        if type(leaf) in _NEVER_MOVED:
+            return leaf
+        if known := self.done.get(id(leaf)):
+            return known[1]
+        self.done[id(leaf)] = (leaf, leaf)
+        moved = self._tensor(leaf) if isinstance(leaf, torch.Tensor) else self._object(leaf)
+        self.done[id(leaf)] = (leaf, moved)
+        return moved
+
+    def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.dtype is None or not tensor.is_floating_point():
+            return tensor.to(self.device)
+        # Converting first lets float64 reach a device that lacks it.
+        return tensor.to(self.dtype).to(self.device)
+
+    def _object(self, obj: Any) -> Any:
+        if isinstance(obj, nn.Module):
+            for tensor in (*obj.parameters(), *obj.buffers()):
+                self._in_place(tensor)
+            obj.to(self.device)  # for what only the module knows: an RNN's flat weights, a metric's states
+        elif isinstance(obj, torch.optim.Optimizer):
+            self._optimizer(obj)
+        elif isinstance(obj, PackedSequence):
+            data, sorted_indices, unsorted_indices = self.nest((obj.data, obj.sorted_indices, obj.unsorted_indices))
+            return PackedSequence(data, obj.batch_sizes, sorted_indices, unsorted_indices)
+        elif _moves_itself(obj) and not _tree.is_array(obj):
+            return self._through_its_own_to(obj)
+        return obj
+
+    def _through_its_own_to(self, obj: Any) -> Any:
+        duplicate = copy.copy(obj)  # some `.to` methods work in place
+        moved = duplicate.to(self.device)
+        moved = duplicate if moved is None else moved
+        if self.dtype is not None:  # its own `.to(dtype)` might convert integers too
+            moved = self._cast(moved)
+        return moved
+
+    def _cast(self, obj: Any) -> Any:
+        def cast(leaf: Any) -> Any:
+            return leaf.to(self.dtype) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() else leaf
+
+        if _tree.split(obj) is None and hasattr(obj, "__dict__"):
+            vars(obj).update(_tree.map_leaves(cast, vars(obj)))
+            return obj
+        return _tree.map_leaves(cast, obj)
+
+    def _optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        for group in optimizer.param_groups:
+            step_stays = not (group.get("capturable") or group.get("fused"))
+            for parameter in group["params"]:
+                self._in_place(parameter)
+                state = optimizer.state.get(parameter, {})
+                for key, value in state.items():
+                    if key != "step":
+                        state[key] = self.nest(value)
+                    elif not step_stays:
+                        state[key] = _Move(self.device, None).nest(value)
+
+    def _in_place(self, tensor: torch.Tensor) -> None:
+        """Moves a parameter or a buffer, and keeps it the same Python object for all who hold it."""
+        if type(tensor).to is not torch.Tensor.to or type(tensor.data) is not torch.Tensor:
+            return  # a subclass that its module must move
+        data = tensor.data
+        moved = self._tensor(data)
+        if moved is data:
+            return
+        gradient, tensor.grad = tensor.grad, None
+        if torch._has_compatible_shallow_copy_type(data, moved):
+            tensor.data = moved
+        else:
+            # Here `Module.to` would make a new parameter, and `swap_tensors` refuses while a graph is alive.
+            torch._C._swap_tensor_impl(tensor, moved.requires_grad_(tensor.requires_grad))
+            for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+                if getattr(tensor, hooks):
+                    setattr(tensor, hooks, getattr(tensor, hooks))  # assigning registers them again
+        if gradient is not None:
+            tensor.grad = self._tensor(gradient)

@@ -1,0 +1,100 @@
+"""Pickles what travels between processes: notebook functions, and tensors from any device."""
+
+import ctypes
+import io
+import marshal
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import torch
+
+# Storages at least this large keep the memory that they arrive in, so that ranks can share it.
+SHARED_BYTES = 1 << 16
+
+
+def memory_of(data: torch.Tensor | torch.UntypedStorage) -> memoryview:
+    """The bytes of a contiguous CPU tensor or a storage, without a copy and without NumPy."""
+    size = data.nbytes if isinstance(data, torch.Tensor) else data.nbytes()
+    window = (ctypes.c_char * size).from_address(data.data_ptr())
+    window.owner = data  # type: ignore[attr-defined]
+    return memoryview(window).cast("B") if size else memoryview(bytearray())
+
+
+def tensor_from(memory: Any, dtype: torch.dtype) -> torch.Tensor:
+    """A flat tensor over a writable buffer."""
+    return torch.frombuffer(memory, dtype=dtype) if len(memory) else torch.empty(0, dtype=dtype)
+
+
+def _rebuild_storage(memory: Any) -> torch.UntypedStorage:
+    data = tensor_from(memory, torch.uint8)
+    shared = isinstance(memory, memoryview) and len(memory) >= SHARED_BYTES
+    return (data if shared else data.clone()).untyped_storage()
+
+
+def _rebuild_typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def _is_found_by_name(obj: Any) -> bool:
+    found: Any = sys.modules.get(obj.__module__)
+    for name in obj.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is obj
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle, with tensors on the CPU and functions that keep their file names.
+
+    `same_program` says that the reader has the writer's `__main__`, so names there mean the same.
+    """
+
+    def __init__(
+        self,
+        file: io.BytesIO,
+        *,
+        same_program: bool,
+        buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None,
+    ) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffer_callback)
+        self._same_program = same_program
+        self.copied_definitions: list[Any] = []
+        self.source_files: set[str] = set()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, torch.Tensor):
+            return _reduce_tensor(obj)
+        if isinstance(obj, torch.TypedStorage):
+            return _rebuild_typed_storage, (obj._untyped_storage, obj.dtype)
+        if isinstance(obj, torch.UntypedStorage) and obj.device.type != "meta":
+            return _rebuild_storage, (pickle.PickleBuffer(memory_of(obj.cpu())),)
+        if isinstance(obj, types.CodeType):
+            # cloudpickle's own reducer drops the file name, and with it the user's line in tracebacks.
+            self.source_files.add(obj.co_filename)
+            return marshal.loads, (marshal.dumps(obj),)
+        if not isinstance(obj, type | types.FunctionType) or (self._same_program and _is_found_by_name(obj)):
+            return NotImplemented
+        reduced = super().reducer_override(obj)
+        if reduced is not NotImplemented:
+            self.copied_definitions.append(obj)
+        return reduced
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    if tensor.device.type in ("cpu", "meta") and tensor.is_leaf:
+        return NotImplemented
+    copy = tensor.detach().cpu()
+    if isinstance(tensor, torch.nn.Parameter):
+        copy = torch.nn.Parameter(copy, tensor.requires_grad)
+    vars(copy).update(vars(tensor))
+    return copy.__reduce_ex__(5)
+
+
+def dumps(obj: object) -> bytes:
+    """Pickles `obj` for another rank."""
+    file = io.BytesIO()
+    Pickler(file, same_program=True).dump(obj)
+    return file.getvalue()
