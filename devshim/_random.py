@@ -113,7 +113,9 @@ def _numpy_state() -> Any:
     if numpy_random is None:
         return None
     state = numpy_random.get_state(legacy=False)
-    state["state"] = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in state["state"].items()}
+    state["state"] = {
+        key: value.tolist() if hasattr(value, "tolist") else value for key, value in state["state"].items()
+    }
     return state
 
 

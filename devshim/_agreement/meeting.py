@@ -13,10 +13,10 @@ from collections.abc import Callable
 import torch.distributed as dist
 
 from .._backends import Backend, Seat
+from .._frames import user_line
 from .hub import Hub
 from .link import SocketLink, silence
 from .messages import Address, Arrival, Call, mismatch
-from .._frames import user_line
 
 _HUB_KEY = "devshim/hub"
 

@@ -84,7 +84,9 @@ class GroupTransport:
             getattr(group, collective)(*arguments).wait()
 
     def _on_device(self) -> Any:
-        return contextlib.nullcontext() if self.device.index is None else torch.accelerator.device_index(self.device.index)
+        return (
+            contextlib.nullcontext() if self.device.index is None else torch.accelerator.device_index(self.device.index)
+        )
 
 
 def _timeout(peers: Peers) -> datetime.timedelta:
