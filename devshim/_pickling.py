@@ -1,12 +1,13 @@
 """Pickles what travels between processes: notebook functions, and tensors from any device."""
 
+import contextlib
 import ctypes
 import io
 import marshal
 import pickle
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle
@@ -93,8 +94,21 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     return copy.__reduce_ex__(5)
 
 
-def dumps(obj: object) -> bytes:
+@contextlib.contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Names the value in a failure to pickle it."""
+    try:
+        yield
+    except (TypeError, AttributeError, ValueError, RuntimeError, pickle.PicklingError) as error:
+        raise TypeError(
+            f"{name} can't be pickled, so it can't reach another process: {error.__cause__ or error}. "
+            "Pass plain data, and open files, sockets and locks in the rank that uses them."
+        ) from None
+
+
+def dumps(obj: object, name: str = "The value") -> bytes:
     """Pickles `obj` for another rank."""
     file = io.BytesIO()
-    Pickler(file, same_program=True).dump(obj)
+    with explained(name):
+        Pickler(file, same_program=True).dump(obj)
     return file.getvalue()

@@ -150,24 +150,16 @@ def map_leaves(change: Callable[[Any], Any], obj: Any, is_leaf: IsLeaf | None = 
     return parts[2]([map_leaves(change, child, is_leaf, depth + 1) for child in parts[1]])
 
 
-def flatten(obj: Any, path: str = "", is_leaf: IsLeaf | None = None) -> list[tuple[str, Any]]:
+def flatten(obj: Any, path: str = "", is_leaf: IsLeaf | None = None, depth: int = 0) -> list[tuple[str, Any]]:
     """Each leaf with its path, in the order of `map_leaves`."""
-    found: list[tuple[str, Any]] = []
-
-    def visit(obj: Any, path: str, depth: int) -> None:
-        parts = None if type(obj) in _PLAIN or (is_leaf and is_leaf(obj)) else split(obj)
-        if parts is None:
-            found.append((path, obj))
-            return
-        check_depth(depth, obj)
-        for key, child in zip(parts[0], parts[1]):
-            visit(child, child_path(path, key), depth + 1)
-
-    try:
-        visit(obj, path, 0)
-        return found
-    finally:
-        del visit  # it refers to itself, and that cycle would keep the leaves alive
+    parts = None if type(obj) in _PLAIN or (is_leaf and is_leaf(obj)) else split(obj)
+    if parts is None:
+        return [(path, obj)]
+    check_depth(depth, obj)
+    found = []
+    for key, child in zip(parts[0], parts[1]):
+        found += flatten(child, child_path(path, key), is_leaf, depth + 1)
+    return found
 
 
 def unflatten(obj: Any, leaves: Iterable[Any], is_leaf: IsLeaf | None = None) -> Any:

@@ -54,7 +54,8 @@ class Session:
         self._backend, self._reason, self._join, self._store = backend, "", join, store
         self._device: torch.device | None = None
         self._link = Link() if seat.size == 1 else None
-        self._transport: list[Transport | None] = [None] if seat.size == 1 else []
+        self._carrier: torch.device | None = None
+        self._transport: Transport | None = None
 
     @property
     def backend(self) -> Backend:
@@ -79,11 +80,17 @@ class Session:
         return self._link
 
     @property
-    def transport(self) -> Transport | None:
+    def carrier(self) -> torch.device:
+        if self._carrier is None:
+            self._carrier = self.backend.carrier(self.seat)
+        return self._carrier
+
+    @property
+    def transport(self) -> Transport:
         """Connecting needs every rank, so ask only after an agreement."""
-        if not self._transport:
-            self._transport.append(self.backend.connect(self.device, self.peers()))
-        return self._transport[0]
+        if self._transport is None:
+            self._transport = self.backend.connect(self.carrier, self.peers())
+        return self._transport
 
     def peers(self) -> Peers:
         share = functools.partial(self.link.share, Call("the device's collective"))
@@ -113,6 +120,7 @@ _WARNED: set[str] = set()
 _thread = _Thread()
 _spawned: list[Session] = []  # the ranks in this process, for threads that they start
 _found: dict[object, Session] = {}
+_thread_stores: dict[int, "dist.Store"] = {}
 _links: dict[tuple[int, int], Link] = {}  # by rank and size, so that a link outlives a change of group
 
 
@@ -134,14 +142,14 @@ def _find() -> Session:
     group = dist.group.WORLD if _backends.has_default_group() else None
     key = (
         runtime,
-        group and (id(group), group.rank(), group.size()),
+        None if group is None else (id(group), group.rank(), group.size()),
         os.environ.get("WORLD_SIZE"),
         os.environ.get("DEVSHIM_BACKEND"),
     )
     if key in _found:
         return _found[key]
     if runtime is not None and runtime.size > 1:
-        session = Session(runtime, join=_joining(lambda own: meeting.meet_through_runtime(own.backend, own.seat)))
+        session = among_replicas(runtime)
     elif group is not None:
         session = _sharing_a_store(group.rank(), group.size(), dist.distributed_c10d._get_default_store)
     elif all(os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
@@ -149,6 +157,13 @@ def _find() -> Session:
     else:
         session = Session(Seat())
     return _found.setdefault(key, session)
+
+
+def among_replicas(seat: Seat, backend: Backend | None = None) -> Session:
+    """Ranks that have only a device runtime in common."""
+    store = _thread_stores.setdefault(seat.size, dist.HashStore())
+    join = _joining(lambda own: meeting.meet_through_runtime(own.backend, own.seat))
+    return Session(seat, backend, join, lambda: store)
 
 
 def _number(variable: str) -> int:

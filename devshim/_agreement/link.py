@@ -32,7 +32,7 @@ class Link:
 
     def exchange(self, call: Call, mail: dict[int, Any]) -> dict[int, Any]:
         """Agrees on `call`, sends `mail` by recipient, and returns this rank's mail by sender."""
-        return {0: letter for letter in mail.values()}
+        return dict(enumerate(mail.values()))
 
     def meet(self, call: Call) -> None:
         self.exchange(call, {})

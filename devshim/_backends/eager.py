@@ -40,6 +40,7 @@ class EagerBackend:
         if name != "cpu" and name != accelerator():
             raise BackendError(f"The backend {name!r} was asked for, but {_why_missing(name)}, or use 'cpu'.")
         self.name = name
+        self.widest_float = torch.float32 if name in ("mps", "tpu") else torch.float64
         self._accelerated = name != "cpu"
         self._copy_streams: dict[torch.device, torch.Stream] = {}
 
@@ -92,8 +93,11 @@ class EagerBackend:
         self._make_current(device)
         return open_default_group(device, peers)
 
-    def connect(self, device: torch.device, peers: Peers) -> Transport:
-        return GroupTransport(device, peers)
+    def carrier(self, seat: Seat) -> torch.device:
+        return self.device(seat)
+
+    def connect(self, carrier: torch.device, peers: Peers) -> Transport:
+        return GroupTransport(carrier, peers)
 
     def announce(self, seat: Seat, compose: Callable[[str | None], str]) -> str:
         raise BackendError(

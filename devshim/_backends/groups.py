@@ -79,7 +79,7 @@ class GroupTransport:
 
     def _run(self, collective: str, *arguments: object) -> None:
         # Looked up each time, since a reference would keep a host's destroyed group alive.
-        group = self._private or dist.group.WORLD
+        group = dist.group.WORLD if self._private is None else self._private
         with self._on_device():
             getattr(group, collective)(*arguments).wait()
 

@@ -46,9 +46,7 @@ class Counts(NamedTuple):
 
 
 class Transport(Protocol):
-    """Collectives over flat tensors of one length on `device`. Each may overwrite its argument."""
-
-    device: torch.device
+    """Collectives over flat tensors of one length on the carrier. Each may overwrite its argument."""
 
     def all_reduce(self, flat: torch.Tensor, op: str) -> torch.Tensor:
         """`op` is sum, min, max or prod. It need not propagate NaN through min and max."""
@@ -62,6 +60,7 @@ class Transport(Protocol):
 class Backend(Protocol):
     name: str
     lazy: bool  # operators are recorded, and run when the step ends
+    widest_float: torch.dtype
 
     def plan(self, nprocs: int | None) -> Plan:
         """Runs in `spawn`'s caller, and starts no runtime there."""
@@ -75,8 +74,10 @@ class Backend(Protocol):
     def take_over(self, device: torch.device, peers: Peers) -> Callable[[], None]:
         """Sets up what `spawn` promises a rank, and returns what undoes it."""
 
-    def connect(self, device: torch.device, peers: Peers) -> Transport | None:
-        """None sends everything through the hub."""
+    def carrier(self, seat: Seat) -> torch.device:
+        """Where tensors must be for a collective: this rank's device, or the CPU."""
+
+    def connect(self, carrier: torch.device, peers: Peers) -> Transport: ...
 
     def announce(self, seat: Seat, compose: Callable[[str | None], str]) -> str:
         """Carries rank 0's `compose(public host)` to ranks that have only this runtime in common."""

@@ -70,6 +70,7 @@ class XlaBackend:
                 f"torch_xla {version} needs the torch of the same release, but this is torch {torch.__version__}. "
                 f"Run: pip install 'torch=={'.'.join(version.split('.')[:2])}.*', then restart Python."
             )
+        self.widest_float = torch.float64 if platform() == "CPU" else torch.float32
         self._module: Any = None
         self._waiting_seed: int | None = None
         self._announcement: Future[str] = Future()
@@ -146,14 +147,17 @@ class XlaBackend:
     def take_over(self, device: torch.device, peers: Peers) -> Callable[[], None]:
         return lambda: None
 
-    def connect(self, device: torch.device, peers: Peers) -> Transport | None:
-        replica = replica_seat()
-        if replica is None:
-            return GroupTransport(torch.device("cpu"), peers)
-        on_cpu = platform() == "CPU"
-        if on_cpu and any(name not in os.environ for name in replica_thread_settings(replica.size)):
-            return None  # a host's replica threads, which would deadlock in XLA's collectives
-        return XlaTransport(self, device, peers, peers.share(replica.rank), on_cpu)
+    def carrier(self, seat: Seat) -> torch.device:
+        device = self.device(seat)
+        # Without these settings, a host program's replica threads would deadlock in XLA's collectives.
+        unsafe = platform() == "CPU" and any(name not in os.environ for name in replica_thread_settings(seat.size))
+        return torch.device("cpu") if unsafe or replica_seat() is None else device
+
+    def connect(self, carrier: torch.device, peers: Peers) -> Transport:
+        if carrier.type == "cpu":
+            return GroupTransport(carrier, peers)
+        ordinals = peers.share(self._xla.runtime.global_ordinal())
+        return XlaTransport(self, carrier, peers, ordinals, on_cpu=platform() == "CPU")
 
     def announce(self, seat: Seat, compose: Callable[[str | None], str]) -> str:
         runtime = self._xla.runtime
