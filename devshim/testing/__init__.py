@@ -1,0 +1,7 @@
+"""Does my code give the same numbers on another backend? Works under plain pytest, with no set-up."""
+
+from ._devices import backends, device, max_compiles
+from ._parity import assert_parity
+from ._strategies import tensors
+
+__all__ = ["assert_parity", "backends", "device", "max_compiles", "tensors"]
