@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
@@ -22,6 +22,8 @@ class Difference:
     on_backend: str
     workaround: str | None = None
     warn_for: Sequence[str] = ()  # the torch functions in which ordinary inputs reach it
+    # The kinds of input that the kernel suite leaves out because of it, and for which kernels.
+    excludes: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
 
     @property
     def in_gradient(self) -> bool:

@@ -59,10 +59,11 @@ def _failure(reference: Reference, backend: str) -> str | None:
     if not (found := reference.first_difference(backend, results)):
         return None
     lines = [f"{backend} differs from cpu in {found[0]}. {found[1]}"]
-    traced = dataclasses.replace(reference.subject, trace=True)
-    first = Reference(traced, reference.rtol, reference.atol).first_difference(backend, traced.run(backend))
-    if first and first[0] not in reference.results | results:
-        lines.append(f"The first submodule that differs is {first[0]}. {first[1]}")
+    if reference.subject.leaves(torch.nn.Module):
+        traced = dataclasses.replace(reference.subject, trace=True)
+        first = Reference(traced, reference.rtol, reference.atol).first_difference(backend, traced.run(backend))
+        if first and first[0] not in reference.results | results:
+            lines.append(f"The first submodule that differs is {first[0]}. {first[1]}")
     if reference.random:
         lines.append("The code draws random numbers, which differ by device. Call .eval(), or pass the noise in.")
     return "\n".join(lines)

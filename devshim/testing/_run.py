@@ -29,13 +29,14 @@ class Subject:
     trace: bool = False
     random_state: Tensor = dataclasses.field(default_factory=torch.get_rng_state)
 
+    def leaves(self, kind: type) -> dict[str, Any]:
+        given = {"": getattr(self.fn, "__self__", self.fn), "args": self.args, "kwargs": self.kwargs}
+        return {path: x for name in given for path, x in _tree.flatten(given[name], name) if isinstance(x, kind)}
+
     def run(self, backend: str, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> dict[str, Any]:
         """`convert` is applied to each floating-point input, parameter, buffer and cotangent."""
         target, results = device(backend), dict[str, Any]()
-        given = {"": getattr(self.fn, "__self__", self.fn), "args": self.args, "kwargs": self.kwargs}
-        leaves = [pair for name, nest in given.items() for pair in _tree.flatten(nest, name)]
-        modules = {path: leaf for path, leaf in leaves if isinstance(leaf, nn.Module)}
-        arguments = {path: leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
+        modules, arguments = self.leaves(nn.Module), self.leaves(Tensor)
         inputs = arguments | _state(modules)
         if not inputs:
             raise ValueError("No argument holds a tensor, so nothing would run on a device. Pass the inputs after fn.")
