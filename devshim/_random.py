@@ -5,6 +5,7 @@ import pickle
 import random
 import sys
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -128,7 +129,7 @@ def seed_host(seed: int) -> None:
 
 
 class Borrowed:
-    """A stream of its own for code that draws from the host's global generators.
+    """A stream of its own for code that draws from the host's global generators, or from `others`.
 
     Inside `with`, they carry on this stream. Afterwards they are as they were, so the loop's draws
     and this code's never affect each other.
@@ -136,10 +137,10 @@ class Borrowed:
 
     _lock = threading.RLock()  # replica threads share the generators
 
-    def __init__(self, seed: int = 0) -> None:
+    def __init__(self, seed: int = 0, others: Sequence[torch.Generator] = ()) -> None:
         self._seed: int | None = seed
         self._keeps_going = True
-        self._own: Any = None
+        self._generators = [torch.default_generator, *others]
         numpy_random = _numpy_random()
         self._bits = numpy_random and numpy_random.MT19937(0)
 
@@ -150,26 +151,31 @@ class Borrowed:
 
     def __enter__(self) -> None:
         self._lock.acquire()
-        self._outer = random.getstate(), torch.default_generator.get_state()
+        self._outer = self._states()
         if self._bits:
             # Swapping NumPy's generator whole is a hundred times faster than copying its state.
             self._outer_bits = _numpy_random().get_bit_generator()
             _numpy_random().set_bit_generator(self._bits)
         if self._seed is None:
             self._restore(self._own)
-        else:
-            seed_host(self._seed)
-            self._seed = None
+            return
+        seed_host(self._seed)
+        for offset, generator in enumerate(self._generators[1:], 1):
+            generator.manual_seed(self._seed + offset)
+        self._seed = None
 
     def __exit__(self, *_: object) -> None:
         if self._keeps_going:
-            self._own = random.getstate(), torch.default_generator.get_state()
+            self._own: list[Any] = self._states()
         self._restore(self._outer)
         if self._bits:
             _numpy_random().set_bit_generator(self._outer_bits)
         self._lock.release()
 
-    @staticmethod
-    def _restore(states: tuple[Any, torch.Tensor]) -> None:
+    def _states(self) -> list[Any]:
+        return [random.getstate(), *(generator.get_state() for generator in self._generators)]
+
+    def _restore(self, states: list[Any]) -> None:
         random.setstate(states[0])
-        torch.default_generator.set_state(states[1])
+        for generator, state in zip(self._generators, states[1:]):
+            generator.set_state(state)
