@@ -1,5 +1,6 @@
 """One hand-written PyTorch loop, with the same answer on CPU, CUDA and XLA, on one rank or many."""
 
+from ._check import Report, check
 from ._console import print, progress
 from ._errors import (
     BackendError,

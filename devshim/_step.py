@@ -1,6 +1,7 @@
 """What a step needs from its device: an end, and a precision."""
 
 import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,17 +17,28 @@ def mark_step(*, wait: bool = False) -> None:
 
     `wait=True` blocks until this rank's device is idle.
     """
-    end_step(current(), wait)
+    end_step(current(), wait, by_user=True)
 
 
-def end_step(session: Session, wait: bool = False) -> None:
+def end_step(session: Session, wait: bool = False, by_user: bool = False) -> None:
     backend = session.backend
     if wait or backend.lazy:
         backend.end_step(session.device, wait)
     if backend.lazy:
         _watch_for_recompiling(session)
-    if observer := session.notes.get("step observer"):
-        observer()
+    for observer in session.notes.get("step observers", ()):
+        observer(by_user)
+
+
+@contextlib.contextmanager
+def observing_steps(session: Session, observer: Callable[[bool], None]) -> Iterator[None]:
+    """Calls `observer` at each step's end, with whether the user ended it."""
+    observers = session.notes.setdefault("step observers", [])
+    observers.append(observer)
+    try:
+        yield
+    finally:
+        observers.remove(observer)
 
 
 def _watch_for_recompiling(session: Session) -> None:
@@ -37,7 +49,7 @@ def _watch_for_recompiling(session: Session) -> None:
     elif counts.executions > before.executions:
         score = max(score - 1, 0)
     session.notes["recompiling"] = counts, score
-    if score >= _RECOMPILING_SCORE and "step observer" not in session.notes:
+    if score >= _RECOMPILING_SCORE and not session.notes.get("step observers"):
         session.warn_once(
             "recompiling",
             "XLA is compiling a new graph step after step, which is far slower than running one. Usually "
