@@ -27,6 +27,10 @@ def idle_accelerator() -> str | None:
     return hardware.accelerator_hint()
 
 
+def with_hint(label: str) -> str:
+    return ". ".join(filter(None, [label, idle_accelerator()]))
+
+
 def cpu_processes(nprocs: int | None) -> int:
     if nprocs is not None and nprocs > MAX_PROCESSES:
         raise ValueError(f"nprocs is {nprocs}, but spawn() starts at most {MAX_PROCESSES} ranks. Pass fewer.")
@@ -44,17 +48,19 @@ class EagerBackend:
         self._accelerated = name != "cpu"
         self._copy_streams: dict[torch.device, torch.Stream] = {}
 
+    def label(self) -> str:
+        return self.name if self._accelerated else with_hint("cpu")
+
     def plan(self, nprocs: int | None) -> Plan:
         if not self._accelerated:
-            hint = idle_accelerator()
-            return Plan(cpu_processes(nprocs), f"cpu. {hint}" if hint else "cpu", dict(LOOPBACK_ONLY))
+            return Plan(cpu_processes(nprocs), dict(LOOPBACK_ONLY))
         count = torch.accelerator.device_count()
         if nprocs is not None and nprocs > count:
             raise ValueError(
                 f"nprocs is {nprocs}, but {self.name} has {count} device{'s' * (count > 1)} here. "
                 f"Pass at most {count}, or None for all."
             )
-        return Plan(nprocs or count, self.name, dict(LOOPBACK_ONLY))
+        return Plan(nprocs or count, dict(LOOPBACK_ONLY))
 
     def run(self, plan: Plan, process: int, rank_main: Callable[[Seat], None]) -> None:
         seat = Seat(process, plan.processes, process, plan.processes)

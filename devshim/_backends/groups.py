@@ -4,7 +4,8 @@ import contextlib
 import datetime
 import os
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,13 +32,11 @@ def open_default_group(device: torch.device, peers: Peers) -> Callable[[], None]
     """Starts the default group, and returns what ends it."""
     libraries = {"cpu": "gloo", device.type: dist.Backend.default_device_backend_map[device.type]}
     _prefer_loopback(peers)
-    dist.init_process_group(
-        libraries["cpu"] if len(libraries) == 1 else ",".join(f"{kind}:{name}" for kind, name in libraries.items()),
-        store=peers.store(),
-        rank=peers.seat.rank,
-        world_size=peers.seat.size,
-        timeout=_timeout(peers),
-    )
+    names = libraries["cpu"] if len(libraries) == 1 else ",".join(f"{kind}:{name}" for kind, name in libraries.items())
+    store, seat, hook = peers.store(), peers.seat, sys.excepthook
+    with _without_gloo_greeting():
+        dist.init_process_group(names, store=store, rank=seat.rank, world_size=seat.size, timeout=_timeout(peers))
+    sys.excepthook = hook  # torch's puts the rank before every line, even after the group is gone
     return lambda: dist.destroy_process_group() if dist.is_initialized() else None
 
 
@@ -55,8 +54,9 @@ class GroupTransport:
             return
         _prefer_loopback(peers)
         build: Any = dist.ProcessGroupGloo if library == "gloo" else dist.ProcessGroupNCCL
-        with self._on_device():
-            self._private = build(peers.store(), peers.seat.rank, self._size, _timeout(peers))
+        store = peers.store()
+        with self._on_device(), _without_gloo_greeting():
+            self._private = build(store, peers.seat.rank, self._size, _timeout(peers))
 
     def all_reduce(self, flat: torch.Tensor, op: str) -> torch.Tensor:
         options = dist.AllreduceOptions()
@@ -87,6 +87,18 @@ class GroupTransport:
         return (
             contextlib.nullcontext() if self.device.index is None else torch.accelerator.device_index(self.device.index)
         )
+
+
+@contextlib.contextmanager
+def _without_gloo_greeting() -> Iterator[None]:
+    """Some builds of gloo write a line to stdout on every rank, and no setting turns that off."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # replica threads would race for the descriptor
+            stdout = os.dup(1)
+            stack.callback(os.close, stdout)
+            stack.callback(os.dup2, stdout, 1)
+            os.dup2(stack.enter_context(open(os.devnull, "w")).fileno(), 1)
+        yield
 
 
 def _timeout(peers: Peers) -> datetime.timedelta:

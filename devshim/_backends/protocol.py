@@ -25,7 +25,6 @@ class Plan:
     """How to start a backend's ranks on this host."""
 
     processes: int
-    label: str  # for the line that says what is used
     environment: dict[str, str | None] = dataclasses.field(default_factory=dict)  # None unsets
     preload: tuple[str, ...] = ()  # slow imports that are safe to fork after
     replicated: bool = False  # the device's runtime, and not the process's index, decides the ranks
@@ -61,6 +60,9 @@ class Backend(Protocol):
     name: str
     lazy: bool  # operators are recorded, and run when the step ends
     widest_float: torch.dtype
+
+    def label(self) -> str:
+        """For the line that says what is really used."""
 
     def plan(self, nprocs: int | None) -> Plan:
         """Runs in `spawn`'s caller, and starts no runtime there."""

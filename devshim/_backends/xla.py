@@ -17,7 +17,7 @@ import torch
 
 from .._errors import BackendError
 from . import hardware
-from .eager import cpu_processes, idle_accelerator
+from .eager import cpu_processes, with_hint
 from .groups import LOOPBACK_ONLY, GroupTransport
 from .protocol import Counts, Peers, Plan, Seat, Transport
 from .xla_transport import XlaTransport, replica_thread_settings
@@ -91,6 +91,9 @@ class XlaBackend:
             self._module = sys.modules["torch_xla"]
         return self._module
 
+    def label(self) -> str:
+        return with_hint("xla (CPU platform, not a TPU)") if platform() == "CPU" else f"xla ({platform()})"
+
     def plan(self, nprocs: int | None) -> Plan:
         environment: dict[str, str | None] = {"PJRT_DEVICE": platform(), **LOOPBACK_ONLY}
         preload = ("torch_xla",)
@@ -108,15 +111,13 @@ class XlaBackend:
             replicated = _wants_all(nprocs, processes * hardware.tpu_cores_per_chip())
             if replicated and os.environ.get("TPU_PROCESS_ADDRESSES") == "local":
                 environment.update(dict.fromkeys(_ONE_PROCESS_PRESETS))
-            return Plan(processes if replicated else 1, "xla (TPU)", environment, preload, replicated)
+            return Plan(processes if replicated else 1, environment, preload, replicated)
         if platform() != "CPU":
             raise BackendError(f"PJRT_DEVICE is {platform()!r}, but spawn() knows TPU and CPU. Set one, or unset it.")
-        hint = idle_accelerator()
-        label = "xla (CPU platform, not a TPU)" + (f". {hint}" if hint else "")
         threads = _replica_threads()
         if threads > 1 and _wants_all(nprocs, threads):
-            return Plan(1, label, environment | replica_thread_settings(threads), preload, replicated=True)
-        return Plan(cpu_processes(nprocs), label, environment, preload)
+            return Plan(1, environment | replica_thread_settings(threads), preload, replicated=True)
+        return Plan(cpu_processes(nprocs), environment, preload)
 
     def run(self, plan: Plan, process: int, rank_main: Callable[[Seat], None]) -> None:
         launcher = self._xla._internal.pjrt

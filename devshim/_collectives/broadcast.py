@@ -95,7 +95,14 @@ def _take_apart(session: Session, value: Any) -> tuple[tuple[bytes, bytes], list
     data = dict(zip(map(id, riders), copies))
     Pickler(labels, same_program=True).dump(
         [
-            _Label(t.shape, t.dtype, not t.is_cpu, type(t) is not torch.Tensor, t.is_leaf and t.requires_grad, data.get(id(t)))
+            _Label(
+                t.shape,
+                t.dtype,
+                not t.is_cpu,
+                type(t) is not torch.Tensor,
+                t.is_leaf and t.requires_grad,
+                data.get(id(t)),
+            )
             for t in tensors
         ]
     )

@@ -147,8 +147,10 @@ def reduce_tensors(
             original = tensors[index]
             keeps_dtype = original.is_floating_point() or op in ("min", "max")
             # A copy, so that each result owns its memory and no longer holds the whole buffer.
-            ready[index] = like(result, original) if original.is_complex() else result.to(
-                original.dtype if keeps_dtype else result.dtype, copy=True
+            ready[index] = (
+                like(result, original)
+                if original.is_complex()
+                else result.to(original.dtype if keeps_dtype else result.dtype, copy=True)
             )
     return cargo.deliver(session, ready, [tensor.device for tensor in tensors]), merged
 

@@ -190,7 +190,10 @@ class Batches:
             return dataclasses.replace(pass_, skip_samples=inside["samples"]), inside
         if source.is_distributed and source.regular:  # it takes turns over one order, so any world can carry on
             samples = inside["samples"] * inside["ranks"] // session.size
-            return dataclasses.replace(pass_, skip_samples=samples), inside | {"samples": samples, "ranks": session.size}
+            return dataclasses.replace(pass_, skip_samples=samples), inside | {
+                "samples": samples,
+                "ranks": session.size,
+            }
         return dataclasses.replace(pass_, skip_steps=inside["steps"]), inside
 
     def _on_device(self, batches: Iterator[tuple[int, Any]], session: Session) -> Iterator[tuple[int, Any]]:

@@ -128,7 +128,9 @@ def _outline(dataset: Any) -> str:
     if isinstance(dataset, Subset):
         indices = dataset.indices.tolist() if hasattr(dataset.indices, "tolist") else dataset.indices
         digest = hash(tuple(map(int, indices))) % 16**8
-        return f"a Subset of {len(indices)} ({[*map(int, indices[:3])]}..., #{digest:08x}) of {_outline(dataset.dataset)}"
+        return (
+            f"a Subset of {len(indices)} ({[*map(int, indices[:3])]}..., #{digest:08x}) of {_outline(dataset.dataset)}"
+        )
     if isinstance(dataset, ConcatDataset):
         return " + ".join(map(_outline, dataset.datasets))
     return "a stream" if _length(dataset) is None else f"length {len(dataset)}"

@@ -39,7 +39,9 @@ VALUES = {
     "floats beyond 10": replacing(on_floats(lambda x: x.isfinite() & (x.abs() > 10)), lambda x: x.fmod(10)),
     "negative zero": replacing(lambda x: x == 0, torch.zeros_like),
     "zero": replacing(lambda x: x == 0, lambda x: x + 0.375),
-    "whole numbers": replacing(on_floats(lambda x: (x.abs() <= 10) & (x == x.double().round())), lambda x: x * 0 + 0.375),
+    "whole numbers": replacing(
+        on_floats(lambda x: (x.abs() <= 10) & (x == x.double().round())), lambda x: x * 0 + 0.375
+    ),
     "halves": replacing(on_floats(lambda x: x.double().frac().abs() == 0.5), torch.sign),
     "ties": untied,
 }

@@ -1,0 +1,113 @@
+"""Brings a rank's exception to the caller as itself, with one short traceback."""
+
+import contextlib
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, NamedTuple
+
+from .._errors import RankError
+from .._frames import is_devshim_file, is_user_file
+
+# Two lines a frame. With the caller's own frames and the message, a traceback stays under 30 lines.
+_LINES_FOR_FRAMES_AND_MESSAGE = 18
+_BROKEN_CONNECTION = re.compile(r"gloo|NCCL|by peer|Broken pipe", re.IGNORECASE)
+
+Frame = tuple[str, int, str]
+
+
+class Failure(NamedTuple):
+    rank: int
+    kind: str
+    message: str
+    frames: list[Frame]
+    cause: str | None
+    pickles: list[bytes]  # the best way to rebuild the exception first
+
+    @staticmethod
+    def of(rank: int, error: BaseException, dumps: Callable[[object], bytes]) -> "Failure":
+        frames, cause = _frames(error), error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        if isinstance(error, SystemExit):
+            error = RankError(
+                f"Rank {rank} exited early, with sys.exit({error.code!r}) (exit code "
+                f"{error.code if isinstance(error.code, int) else int(error.code is not None)}). "
+                "Return from the function, or raise an exception."
+            )
+        message, pickles, attributes = _text(error), [], {}
+        for name, value in vars(error).items():
+            with contextlib.suppress(Exception):
+                dumps(value)
+                attributes[name] = value
+        for form in (error, *(_Bare(type(error), args, attributes) for args in (error.args, (message,)))):
+            with contextlib.suppress(Exception):
+                pickles.append(dumps(form))
+        where = "".join(f", at {file}:{line}" for file, line, _ in _frames(cause)[-1:]) if cause else ""
+        summary = f"{type(cause).__name__}: {_text(cause).partition(chr(10))[0]}{where}" if cause else None
+        return Failure(rank, type(error).__name__, message, frames, summary, pickles)
+
+    @property
+    def may_be_a_consequence(self) -> bool:
+        """Whether this is how a rank fails when another one is gone."""
+        return bool(_BROKEN_CONNECTION.search(self.message))
+
+    def rebuilt(self, loads: Callable[[bytes], Any], remark: str = "") -> BaseException:
+        errors: list[BaseException] = []
+        for data in self.pickles:
+            with contextlib.suppress(Exception):
+                errors.append(loads(data))
+        errors = [error for error in errors if _text(error) == self.message] or errors
+        error = errors[0] if errors else RankError(f"Rank {self.rank} raised {self.kind}: {self.message}")
+        note = f"Raised on rank {self.rank}" + (f", after {self.cause}." if self.cause else ".") + remark
+        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+        room = max((_LINES_FOR_FRAMES_AND_MESSAGE - len(self.message.splitlines())) // 2, 2)
+        frames = self.frames
+        if len(frames) > room:
+            users = [frame for frame in frames[:-1] if is_user_file(frame[0])]
+            frames = [
+                *(users if len(users) < room else [*users[: room // 3], *users[room // 3 - room + 1 :]]),
+                frames[-1],
+            ]
+        left_out = f"{len(self.frames) - len(frames)} frames left out" if frames != self.frames else "spawn"
+        return BaseException.with_traceback(error, _traceback([(f"<rank {self.rank}>", 1, left_out), *frames]))
+
+
+class _Bare:
+    """An exception without a call to its `__init__`, whose arguments need not be its `args`."""
+
+    def __init__(self, *parts: Any) -> None:
+        self._parts = parts
+
+    def __reduce__(self) -> Any:
+        return _bare, self._parts
+
+
+def _bare(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return repr(error.args)
+
+
+def _frames(error: BaseException) -> list[Frame]:
+    places = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return [
+        (code.co_filename, line or 1, code.co_name) for code, line in places if not is_devshim_file(code.co_filename)
+    ]
+
+
+def _traceback(frames: list[Frame]) -> TracebackType | None:
+    """Real traceback objects, so that Python, IPython and pytest each show them in their own way."""
+    chain = None
+    for file, line, name in reversed(frames):
+        code = compile("frame()", file, "eval").replace(co_name=name, co_firstlineno=line)
+        chain = TracebackType(chain, eval(code, {"frame": sys._getframe}), -1, line)
+    return chain
