@@ -82,8 +82,8 @@ def reduce_gradients(
     averaged = [buffer.data for buffer in statistics.values() if buffer.is_floating_point()]
     counters = [buffer.data for buffer in statistics.values() if not buffer.is_floating_point()]
     jobs = [
-        _Job(session, [tensors[index] for index in bucket], *how)
-        for tensors, *how in ((early, op, weight), (averaged, "mean", None), (counters, "max", None))
+        _Job(session, [tensors[index] for index in bucket], how, by)
+        for tensors, how, by in ((early, op, weight), (averaged, "mean", None), (counters, "max", None))
         for bucket in cargo.buckets(tensors)
     ]
     kinds = reduce_packets(session, Call("reduce_gradients()", details), jobs, own, _union)
@@ -126,7 +126,7 @@ class _Job(Packet):
 
 def _parameters(model: Any) -> dict[str, torch.Tensor]:
     if isinstance(model, nn.Module):
-        named = dict(model.named_parameters())
+        named: dict[str, torch.Tensor] = dict(model.named_parameters())
     else:
         listed = [model] if isinstance(model, torch.Tensor) or not isinstance(model, Iterable) else list(model)
         strays = [type(item).__name__ for item in listed if not isinstance(item, torch.Tensor)]
@@ -159,7 +159,7 @@ def _pieces(session: Session, gradient: torch.Tensor) -> tuple[torch.Tensor, ...
     """Views that each fit a bucket. On a lazy device, writing to a view would copy the whole."""
     if gradient.nbytes <= cargo.BUCKET_BYTES or session.backend.lazy:
         return (gradient,)
-    return gradient.detach().split(max(1, len(gradient) * cargo.BUCKET_BYTES // gradient.nbytes))
+    return tuple(gradient.detach().split(max(1, len(gradient) * cargo.BUCKET_BYTES // gradient.nbytes)))
 
 
 def _reduce_sparse(

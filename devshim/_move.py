@@ -30,7 +30,7 @@ def to_device(obj: T, device: torch.device | str | int | None = None, *, dtype: 
         raise error(f"dtype is {dtype!r}. Pass a floating-point torch dtype, such as torch.bfloat16.")
     target = current().device if device is None else _parse_device(device)
     if type(obj) is torch.Tensor and dtype is None:
-        return obj.to(target)  # type: ignore[return-value]
+        return obj.to(target)  # type: ignore[attr-defined, no-any-return]
     return _Move(target, dtype).nest(obj)  # type: ignore[no-any-return]
 
 

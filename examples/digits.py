@@ -12,9 +12,15 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 import devshim
 
 
+def network():
+    return nn.Sequential(
+        nn.Conv2d(1, 32, 3), nn.Tanh(), nn.Conv2d(32, 32, 3), nn.Tanh(), nn.Flatten(), nn.Linear(32 * 4 * 4, 10)
+    )
+
+
 def train(rank, train_set, test_set, epochs, checkpoint):
     rng = devshim.seed(0)
-    model = devshim.replicate(nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 10)))
+    model = devshim.replicate(network())
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     batches = devshim.loader(DataLoader(train_set, batch_size=64, shuffle=True))
     test_batches = devshim.loader(DataLoader(test_set, batch_size=128))
@@ -54,7 +60,7 @@ def main():
     options = parser.parse_args()
 
     pixels, labels = load_digits(return_X_y=True)
-    digits = TensorDataset(torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(labels))
+    digits = TensorDataset(torch.tensor(pixels / 16, dtype=torch.float32).view(-1, 1, 8, 8), torch.tensor(labels))
     train_set, test_set = random_split(digits, [0.8, 0.2], torch.Generator().manual_seed(0))
     with tempfile.TemporaryDirectory() as folder:
         args = (train_set, test_set, options.epochs, options.checkpoint or f"{folder}/digits.pt")

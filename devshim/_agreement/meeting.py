@@ -63,7 +63,7 @@ def _absent_key() -> str:
 
 def _hold_hub(seat: Seat, public_host: str | None) -> Address:
     hub, owner = Hub(seat.size, public_host), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and hub.close())
+    atexit.register(lambda: hub.close() if os.getpid() == owner else None)
     return hub.address
 
 

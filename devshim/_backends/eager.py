@@ -155,7 +155,7 @@ class EagerBackend:
             with torch.cuda.device(device):
                 return torch.cuda.is_bf16_supported(including_emulation=False)
         if self.name == "mps":
-            return torch.backends.mps.is_macos_or_newer(14, 0)
+            return bool(torch.backends.mps.is_macos_or_newer(14, 0))
         return torch.amp.autocast_mode.is_autocast_available(self.name)
 
     def counts(self) -> Counts:

@@ -2,12 +2,13 @@
 
 import os
 import sys
+from typing import Any
 
 import torch
 
 from .protocol import Backend, Peers
 
-_FOLDS = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum, "prod": torch.mul}
+_FOLDS: dict[str, Any] = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum, "prod": torch.mul}
 
 
 def replica_thread_settings(threads: int) -> dict[str, str | None]:

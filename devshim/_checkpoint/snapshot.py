@@ -93,7 +93,7 @@ def _plain(value: Any, path: str, move: Callable[[torch.Tensor], Any], in_state:
     if kind is torch.Tensor or kind is nn.Parameter:
         return move(value)
     if kind in _MAPPINGS or (in_state and isinstance(value, Mapping)):
-        new = (kind if kind in _MAPPINGS else dict)()
+        new: Any = (kind if kind in _MAPPINGS else dict)()
         for key, item in value.items():
             new[_plain(key, f"A key of {path}", move, in_state, depth + 1)] = child(key, item)
         if kind is OrderedDict and hasattr(value, "_metadata"):

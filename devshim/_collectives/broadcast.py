@@ -75,7 +75,7 @@ def broadcast_from(session: Session, call: Call, value: T, source: int) -> T:
     for index, label in enumerate(labels):
         tensor = arrived[index].to(session.device) if label.on_device else arrived[index]
         kind = torch.nn.Parameter if label.is_parameter else torch.Tensor.requires_grad_
-        arrived[index] = kind(tensor, label.requires_grad)  # type: ignore[operator]
+        arrived[index] = kind(tensor, label.requires_grad)
     reader = type("Reader", (pickle.Unpickler,), {"persistent_load": staticmethod(arrived.__getitem__)})
     return reader(io.BytesIO(skeleton)).load()  # type: ignore[no-any-return]
 

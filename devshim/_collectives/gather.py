@@ -47,7 +47,7 @@ def gather(value: Any) -> Any:
         results[index] = tensor
     for index, column in zip(others, zip(*notes)):
         own = results[index]
-        parts = [own if rank == session.rank else pickle.loads(part) for rank, part in enumerate(column)]
+        parts: Any = [own if rank == session.rank else pickle.loads(part) for rank, part in enumerate(column)]
         if _tree.is_array(own):
             parts = (sys.modules["numpy"].concatenate if own.ndim else sys.modules["numpy"].stack)(parts)
         elif _is_sequence(own):
@@ -88,7 +88,8 @@ def gather_tensors(
         for tensor, data in zip(tensors, ready)
     ]
     notes, loads = zip(*session.link.share(call, (note, own)))
-    lengths, tracked, joined, left = [], [], list(ready), {}
+    lengths, tracked, joined = [], [], list(ready)
+    left: dict[torch.dtype, list[int]] = {}
     for index, column in enumerate(zip(*loads)):
         rows, needs_grad, memories = zip(*column)
         lengths.append(rows)
@@ -109,7 +110,8 @@ def gather_tensors(
         # Every rank takes part in the backward pass, even one whose own part needs no gradient.
         inputs = [tensors[i] if tensors[i].requires_grad else tensors[i].detach().requires_grad_() for i in tracked]
         spans = [(sum(lengths[i][: session.rank]), lengths[i][session.rank]) for i in tracked]
-        for index, tensor in zip(tracked, _Gathered.apply(session, spans, [joined[i] for i in tracked], *inputs)):
+        outputs = _Gathered.apply(session, spans, [joined[i] for i in tracked], *inputs)  # type: ignore[no-untyped-call]
+        for index, tensor in zip(tracked, outputs):
             joined[index] = tensor
     return joined, list(notes)
 

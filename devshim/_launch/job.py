@@ -89,7 +89,7 @@ class Task:
         for definition in self.definitions:  # so that plain pickle finds them, as it would in the caller
             if definition.__module__ == "__main__" and definition.__qualname__.isidentifier():
                 setattr(sys.modules["__main__"], definition.__qualname__, definition)
-        ForkingPickler.reducer_override = _reduce_for_worker  # type: ignore[assignment]
+        ForkingPickler.reducer_override = _reduce_for_worker  # type: ignore[method-assign]
 
 
 def _reduce_for_worker(_: object, obj: Any) -> Any:

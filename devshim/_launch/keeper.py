@@ -72,7 +72,7 @@ def _become_rank(environment: dict[str, str], forks: bool, process: int, control
             os.execv(sys.executable, python_command(rank.__name__, "main", process, control, job, folder))
         rank.main(process, control, job, folder)
     except BaseException:
-        sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+        sys.excepthook(*sys.exc_info())
     finally:
         os._exit(1)
 

@@ -21,6 +21,7 @@ import torch.distributed as dist
 from .. import _backends
 from .._agreement import FINISHED, Call, SocketLink
 from .._backends import Plan, Seat
+from .._check import check
 from .._pickling import dumps, explained
 from .._random import seed
 from .._world import Session, among_replicas, entered, settle
@@ -84,8 +85,6 @@ def _call(session: Session, fn: Callable[..., Any], args: Sequence[Any], shared_
     seed(shared_seed)
     if os.environ.get("DEVSHIM_CHECK", "").strip().lower() in ("", "0", "false", "no", "off"):
         return fn(session.rank, *args)
-    from .._check import check
-
     with check():
         return fn(session.rank, *args)
 

@@ -120,8 +120,9 @@ class Supervisor:
             ) from None
 
     def _listen(self, timeout: float | None) -> None:
+        sources: list[Any] = [*self._relays, *self._open, self._lifeline]
         ready: Any
-        for ready in wait([*self._relays, *self._open, self._lifeline], timeout):  # type: ignore[type-var]
+        for ready in wait(sources, timeout):
             if isinstance(ready, _Relay):
                 ready.pass_on()
             elif ready is self._lifeline:

@@ -40,9 +40,8 @@ class TooFewLeft(Exception):
 class Source:
     """The user's data, taken apart but never changed."""
 
-    def __init__(self, data: Iterable[Any], per_rank: bool) -> None:
-        self.data: Any = data
-        self.per_rank = per_rank
+    def __init__(self, data: Any, per_rank: bool) -> None:
+        self.data, self.per_rank = data, per_rank
         is_loader = isinstance(data, DataLoader)
         self.dataset: Any = self.data.dataset if is_loader else data
         self.samplers: list[Any] = []  # from the outermost in
