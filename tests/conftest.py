@@ -21,3 +21,25 @@ def pytest_collection_finish(session):
         import devshim.testing
 
         devshim.testing.device("xla")
+
+
+@pytest.fixture(scope="session")
+def ranks_of():
+    """Gives the live ranks of a world, and starts them if need be."""
+    from worlds import Ranks
+
+    live = {}
+
+    def ranks_of(world):
+        if world in live and not live[world].is_open:
+            live.pop(world).close()
+        return live.get(world) or live.setdefault(world, Ranks(world))
+
+    yield ranks_of
+    for ranks in live.values():
+        ranks.close()
+
+
+@pytest.fixture
+def ranks(ranks_of, world):
+    return ranks_of(world)
