@@ -27,13 +27,14 @@ class Operand:
     dtype: torch.dtype | None = None  # None is the dtype under test
     low: float = -math.inf
     high: float | str = math.inf  # a letter stands for the last index of that dimension
-    nonzero: bool = False
+    divides: bool = False
 
     def strategy(self, sizes, dtype):
         shape = [sizes[dim] if dim.isalpha() else int(dim) for dim in self.dims]
         high = sizes[self.high] - 1 if isinstance(self.high, str) else self.high
         values = tensors(shape, self.dtype or dtype, min_value=self.low, max_value=high)
-        return values.map(lambda x: x.masked_fill(x == 0, 1)) if self.nonzero else values
+        # The CPU raises for an integer over 0, and the smallest integer over -1 kills the process.
+        return values.map(lambda x: x.masked_fill((x == 0) | (x == -1), 1)) if self.divides else values
 
 
 def index(dims, into):
@@ -53,7 +54,7 @@ def not_negative(dims):
 
 
 def divisor(dims):
-    return Operand(dims, nonzero=True)
+    return Operand(dims, divides=True)
 
 
 class Kernel:

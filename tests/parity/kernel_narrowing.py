@@ -16,6 +16,12 @@ def on_floats(found):
     return lambda x: found(x) & x.is_floating_point()
 
 
+def alternating(x):
+    """Neighbours get opposite signs and stay away from zero, so that no row is nearly constant."""
+    parity = sum(torch.unravel_index(torch.arange(x.numel()), x.shape)).reshape(x.shape) if x.numel() else 0
+    return (1 + x.abs() % 10) * (1 - parity % 2 * 2)
+
+
 def untied(xs):
     """Replaces each repeat of a value, within and across operands, by a value that is not there yet."""
     present, seen = {value for x in xs for value in x.flatten().tolist()}, set()
@@ -37,19 +43,18 @@ VALUES = {
     "infinity": replacing(torch.isinf, torch.sign),
     "integers beyond 2**24": replacing(lambda x: (x.double().abs() > 2**24) & (not x.is_floating_point()), torch.sign),
     "floats beyond 10": replacing(on_floats(lambda x: x.isfinite() & (x.abs() > 10)), lambda x: x.fmod(10)),
+    "negative numbers": replacing(lambda x: x < 0, lambda x: -1 - x if not x.is_floating_point() else -x),
     "negative zero": replacing(lambda x: x == 0, torch.zeros_like),
-    "zero": replacing(lambda x: x == 0, lambda x: x + 0.375),
-    "whole numbers": replacing(
-        on_floats(lambda x: (x.abs() <= 10) & (x == x.double().round())), lambda x: x * 0 + 0.375
-    ),
-    "halves": replacing(on_floats(lambda x: x.double().frac().abs() == 0.5), torch.sign),
+    "whole numbers up to 10": replacing(on_floats(lambda x: (x.abs() <= 10) & (x.double() % 1 == 0)), lambda x: x + 0.375),
+    "means above the spread": replacing(torch.isfinite, alternating),
     "ties": untied,
 }
 # Each says whether a whole comparison is left out.
 CASES = {
     "empty tensors": lambda dtype, args: any(x.numel() == 0 for x in args),
-    "bfloat16": lambda dtype, args: dtype is torch.bfloat16,
-    "integers": lambda dtype, args: not dtype.is_floating_point,
+    "rows beyond 16": lambda dtype, args: args[0].shape[-1] > 16,
+    "bfloat16 beyond 16 elements": lambda dtype, args: dtype is torch.bfloat16 and args[0].numel() > 16,
+    "floats": lambda dtype, args: dtype.is_floating_point,
     "every input": lambda dtype, args: True,
 }
 

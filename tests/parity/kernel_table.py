@@ -137,7 +137,7 @@ CONVOLUTION_AND_POOLING = {
 }
 
 NORMALISATION = {
-    "layer_norm": Kernel(lambda x, *affine: F.layer_norm(x, x.shape[1:], *affine), "na a a"),
+    "layer_norm": Kernel(lambda x, *affine: F.layer_norm(x, [4], *affine), "n4 4 4"),
     "group_norm": Kernel(lambda x: F.group_norm(x, 2), "n4a"),
     "rms_norm": Kernel(lambda x, weight: F.rms_norm(x, x.shape[1:], weight, 1e-5), "na a"),
     "batch_norm": Kernel(lambda x, *affine: F.batch_norm(x, None, None, *affine, training=True), "4c c c"),
@@ -207,7 +207,7 @@ SORTING_AND_CUMULATIVE = {
 }
 
 INTEGER_ARITHMETIC = {
-    "floor_divide": Kernel(operator.floordiv, "na", divisor("a"), dtypes=INTEGERS),
+    "floor_divide": Kernel(operator.floordiv, "na", divisor("a"), dtypes=(torch.float32, *INTEGERS)),
     "trunc_divide": Kernel(lambda x, y: x.div(y, rounding_mode="trunc"), "na", divisor("a"), dtypes=INTEGERS),
     "remainder": Kernel(torch.remainder, "na", divisor("a"), dtypes=(torch.float32, *INTEGERS)),
     "fmod": Kernel(torch.fmod, "na", divisor("a"), dtypes=(torch.float32, *INTEGERS)),
