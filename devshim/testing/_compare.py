@@ -27,7 +27,7 @@ class Reference:
         self.subject, self.rtol, self.atol = subject, rtol, atol
         self.results = subject.run("cpu")
         self.random = not torch.equal(subject.random_state, torch.get_rng_state())
-        self._float64_runs: dict[tuple[float, int], dict[str, Any]] = {}
+        self._reruns: dict[tuple[float, ...], dict[str, Any]] = {}
 
     def first_difference(self, backend: str, results: dict[str, Any]) -> tuple[str, str] | None:
         """What differs first, and how."""
@@ -54,7 +54,7 @@ class Reference:
         wrong = ~torch.isclose(other, cpu, rtol, atol, equal_nan=True) if rtol or atol or default else other != cpu
         if not wrong.any():
             return None
-        truth = self._in_float64(name, cpu)
+        truth = self._again(name, cpu)
         if truth is not None and self.rtol is None and self.atol is None:
             allowed = default * (1 + truth.abs()) + roundings * self._rounding(name, cpu, truth) if default else 0
             # A NaN or an infinity on one side only is never rounding.
@@ -75,29 +75,36 @@ class Reference:
     def _rounding(self, name: str, cpu: Tensor, truth: Tensor) -> Tensor:
         """The error to expect: the CPU's own, or the effect of rounding each input once more."""
         error = _distance(cpu, truth).nan_to_num(posinf=0)
-        # The CPU gets some elements right by luck, so each is allowed the typical error too.
+        # The CPU gets some elements right by luck, so its typical error counts too, and that on nearby inputs.
         estimates = [error, error[truth != 0].median().nan_to_num().expand_as(error)]
         for seed in range(4):
-            near, far = (self._in_float64(name, cpu, nudge, seed) for nudge in (_NUDGE, 4 * _NUDGE))
+            rough, exact = (self._again(name, cpu, seed, wide, shake=8) for wide in (False, True))
+            near, far = (self._again(name, cpu, seed, nudge=nudge) for nudge in (_NUDGE, 4 * _NUDGE))
+            if rough is not None and exact is not None:
+                estimates.append(_distance(rough, exact).nan_to_num(posinf=0) / 4)
             if near is not None and far is not None:
                 small, large = _distance(near, truth), _distance(far, truth)
                 # A jump, at a tie or a kink, does not grow with the nudge, and is no excuse.
                 estimates.append((small / _NUDGE).where((large > 3 * small) & (large < 5 * small), 0))
         return torch.stack(estimates).amax(0)
 
-    def _in_float64(self, name: str, like: Tensor, nudge: float = 0, seed: int = 0) -> Tensor | None:
-        generator = torch.Generator().manual_seed(seed)
+    def _again(
+        self, name: str, like: Tensor, seed: int = 0, wide: bool = True, shake: float = 0, nudge: float = 0
+    ) -> Tensor | None:
+        """The CPU's result with inputs moved by `shake` roundings in their dtype, and by `nudge` in float64."""
+        generator, key = torch.Generator().manual_seed(seed), (seed, wide, shake, nudge)
 
-        def widen(tensor: Tensor) -> Tensor:
-            noise = torch.randn(tensor.shape, generator=generator, dtype=torch.float64)
-            return _widened(tensor).mul_(1 + noise * nudge * torch.finfo(tensor.dtype).eps / 2)
+        def convert(tensor: Tensor) -> Tensor:
+            noise = torch.randn(tensor.shape, generator=generator, dtype=torch.float64) * torch.finfo(tensor.dtype).eps
+            tensor = tensor.mul_(1 + noise * shake / 2) if shake else tensor
+            return _widened(tensor).mul_(1 + noise * nudge / 2) if wide else tensor
 
-        if (nudge, seed) not in self._float64_runs:
-            self._float64_runs[nudge, seed] = {}
+        if key not in self._reruns:
+            self._reruns[key] = {}
             # Code that insists on its dtype, or whose draws depend on it, is judged by the tolerances alone.
             with contextlib.suppress(Exception):
-                self._float64_runs[nudge, seed] = {} if self.random else self.subject.run("cpu", widen)
-        found = _as_tensor(self._float64_runs[nudge, seed].get(name))
+                self._reruns[key] = {} if self.random else self.subject.run("cpu", convert)
+        found = _as_tensor(self._reruns[key].get(name))
         return _widened(found) if isinstance(found, Tensor) and found.shape == like.shape else None
 
 

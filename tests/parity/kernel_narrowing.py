@@ -43,9 +43,11 @@ VALUES = {
     "infinity": replacing(torch.isinf, torch.sign),
     "integers beyond 2**24": replacing(lambda x: (x.double().abs() > 2**24) & (not x.is_floating_point()), torch.sign),
     "floats beyond 10": replacing(on_floats(lambda x: x.isfinite() & (x.abs() > 10)), lambda x: x.fmod(10)),
-    "negative numbers": replacing(lambda x: x < 0, lambda x: -1 - x if not x.is_floating_point() else -x),
+    "negative numbers": replacing(lambda x: x < 0, torch.neg),
     "negative zero": replacing(lambda x: x == 0, torch.zeros_like),
-    "whole numbers up to 10": replacing(on_floats(lambda x: (x.abs() <= 10) & (x.double() % 1 == 0)), lambda x: x + 0.375),
+    "whole numbers up to 10": replacing(
+        on_floats(lambda x: (x.abs() <= 10) & (x.double() % 1 == 0)), lambda x: x + 0.375
+    ),
     "means above the spread": replacing(torch.isfinite, alternating),
     "ties": untied,
 }

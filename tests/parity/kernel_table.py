@@ -56,6 +56,7 @@ ELEMENT_WISE = {
     "nan_to_num": Kernel(lambda x: x.nan_to_num(0.0, 9.0, -9.0)),
     "isfinite": Kernel(torch.isfinite),
     "clamp": Kernel(lambda x: x.clamp(-1, 2), dtypes=NUMBERS),
+    "clamp_min": Kernel(lambda x: x.clamp(min=0.5)),
     "add": Kernel(torch.add, "na a", dtypes=NUMBERS),
     "sub": Kernel(torch.sub, "n1 1a", dtypes=NUMBERS),
     "mul": Kernel(torch.mul, "na a", dtypes=NUMBERS),
@@ -216,6 +217,7 @@ INTEGER_ARITHMETIC = {
     "bitwise_xor": Kernel(torch.bitwise_xor, "na a", dtypes=(*INTEGERS, torch.bool)),
     "bitwise_not": Kernel(torch.bitwise_not, dtypes=(*INTEGERS, torch.bool)),
     "left_shift": Kernel(operator.lshift, "na", Operand("a", low=0, high=31), dtypes=INTEGERS),
+    "bitwise_right_shift": Kernel(torch.bitwise_right_shift, "na", Operand("a", low=0, high=31), dtypes=INTEGERS),
     "right_shift": Kernel(operator.rshift, "na", Operand("a", low=0, high=31), dtypes=INTEGERS),
 }
 

@@ -217,6 +217,9 @@ class TestWhatPasses:
     def test_a_device_that_rounds_less_than_the_cpu(self, backend):
         assert_parity(planted(lambda x: x + 1e8 - 1e8, lambda x: x), torch.ones(1), backends=backend)
 
+    def test_a_gradient_whose_large_terms_cancel(self, backend):
+        assert_parity(F.normalize, torch.tensor([[1e-4]]), backends=backend)
+
     def test_an_ill_conditioned_product(self, backend):
         a = torch.randn(16, 256) * 1000
         b = torch.linalg.svd(a).Vh[16:].T
