@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
+import torch
 from torch.nn.modules import module as every_module
 
 from .._agreement import Call
@@ -40,11 +41,13 @@ def check() -> Iterator[Report]:
     session, report, compared = current(), Report(), []
     watcher = Watcher(session)
     try:
-        with contextlib.ExitStack() as undo, observing_steps(session, watcher.end_step), watcher:
+        with contextlib.ExitStack() as undo, observing_steps(session, watcher.end_step):
+            undo.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code hides its calls
             undo.enter_context(every_module.register_module_forward_pre_hook(watcher.before_module))
             hook = every_module.register_module_forward_hook(watcher.after_module, with_kwargs=True, always_call=True)
             undo.callback(every_module._global_forward_hooks_with_kwargs.pop, undo.enter_context(hook).id, None)
-            undo.callback(lambda: [stack.close() for stack in watcher.running.values()])  # Ctrl-C skips the hooks
+            undo.enter_context(watcher)
+            undo.push(watcher.unwatched)  # Ctrl-C skips the hook that would end it
             yield report
         watcher.settle_nans()  # after an error, nothing more is asked of the device or of the other ranks
         if session.size > 1:

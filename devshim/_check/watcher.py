@@ -29,14 +29,15 @@ class Watcher(torch.overrides.TorchFunctionMode):
         self.steps, self.compiles, self._was_marked = 0, 0, False
         self._compiles_before = GRAPHS.of_user(self.backend).compiles
         self.found: dict[str, str] = {}  # one sentence for each topic
-        self.running: dict[nn.Module, contextlib.ExitStack] = {}
+        self._running: dict[nn.Module, bool] = {}  # outermost first, and whether `unwatched` began there
+        self.unwatched = contextlib.ExitStack()
         self.trained: dict[nn.Module, None] = {}
         self.samples: list[int] = []  # checksums
         self._suspects: list[tuple[list[list[torch.Tensor]], list[nn.Module], str]] = []
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
-        if name == "__get__":
+        if name == "__get__" or torch.jit.is_tracing():
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             tensors = list(tensors_in((args, kwargs)).values())
@@ -57,27 +58,28 @@ class Watcher(torch.overrides.TorchFunctionMode):
         return self.speed.run(name, func, args, kwargs, tensors)
 
     def before_module(self, module: nn.Module, args: Any) -> None:
-        if threading.get_ident() == self._thread and module not in self.running:
-            self.running[module] = contextlib.ExitStack()
+        if threading.get_ident() == self._thread and module not in self._running:
             may_fuse = type(module) in _FUSED and not (module.training or self.backend.lazy)
-            if may_fuse and torch._C._is_torch_function_mode_enabled():
+            self._running[module] = may_fuse and torch._C._is_torch_function_mode_enabled()
+            if self._running[module]:
                 check_devices("forward", [*args[:1], *module.parameters()])
-                self.running[module].enter_context(torch._C.DisableTorchFunction())
+                self.unwatched.enter_context(torch._C.DisableTorchFunction())
 
     def after_module(self, module: nn.Module, args: Any, kwargs: Any, result: Any = None) -> None:
         """If the module raised, torch passes None for the last two."""
-        if threading.get_ident() != self._thread or module not in self.running:
+        if threading.get_ident() != self._thread or module not in self._running:
             return
-        modules = list(self.running)
-        self.running.pop(module).close()
-        if result is None:
+        modules = list(self._running)
+        if self._running.pop(module):
+            self.unwatched.close()
+        if result is None or torch.jit.is_tracing():
             return
         with torch._C.DisableTorchFunction():
             names = getattr(getattr(inspect.unwrap(module.forward), "__code__", None), "co_varnames", ())[1:]
             named = {names[index] if index < len(names) else str(index): arg for index, arg in enumerate(args)} | kwargs
             inputs = {path: tensor for key in named for path, tensor in tensors_in(named[key], key).items()}
             self._suspect_nan(list(tensors_in(result).values()), list(inputs.values()), modules)
-            if not self.running:
+            if not self._running:
                 self._after_model(module, inputs)
 
     def _after_model(self, model: nn.Module, inputs: dict[str, torch.Tensor]) -> None:
