@@ -39,7 +39,7 @@ def running_modules() -> list[nn.Module]:
 
 def name_module(modules: Sequence[nn.Module]) -> str:
     """The innermost of `modules`, by its path in the outermost that holds it."""
-    own = modules[-1]
+    own, modules = modules[-1], [getattr(module, "_orig_mod", module) for module in modules] + [modules[-1]]
     path, root = next((path, root) for root in modules for path, module in root.named_modules() if module is own)
     kind = type(own).__name__ + (f"({own.extra_repr()})" if own.extra_repr() else "")
     return f"{path} ({kind} in {type(root).__name__})" if path else kind

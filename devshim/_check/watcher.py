@@ -46,19 +46,21 @@ class Watcher(torch.overrides.TorchFunctionMode):
             known = _differences.reached_by(self.backend.name, func) if on_device else None
             if known and (not known.in_gradient or any(tensor.requires_grad for tensor in tensors)):
                 self.found.setdefault(known.name, f"{user_line()}: {known.finding}")
-            if name == "backward":
+            if func is torch.Tensor.backward:
                 self._suspect_nan(tensors[:1], [], [])
         if name.strip("_") in PARAMETERS:
             with GRAPHS.uncounted(self.backend):
                 check_indices(name, func, args, kwargs)
         if not self.backend.lazy or not (on_device or "device" in kwargs):
             return func(*args, **kwargs)
-        if name == "backward":
+        if func is torch.Tensor.backward:
             self.speed.note_pass(name)
         return self.speed.run(name, func, args, kwargs, tensors)
 
     def before_module(self, module: nn.Module, args: Any) -> None:
-        if threading.get_ident() == self._thread and module not in self._running:
+        # torch_xla's GRU runs a traced graph on tensors that have no values, and reading one crashes.
+        is_traced = isinstance(module, torch.fx.GraphModule) and not module._modules
+        if threading.get_ident() == self._thread and module not in self._running and not is_traced:
             may_fuse = type(module) in _FUSED and not (module.training or self.backend.lazy)
             self._running[module] = may_fuse and torch._C._is_torch_function_mode_enabled()
             if self._running[module]:

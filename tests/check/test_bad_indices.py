@@ -3,7 +3,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from check_support import device_fixture, here  # noqa: F401
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -84,9 +84,7 @@ class Reached(torch.overrides.TorchFunctionMode):
 
 @pytest.mark.filterwarnings("ignore:index_reduce")
 @pytest.mark.parametrize("name", CALLS)
-@settings(
-    suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=max(20, settings().max_examples // 5)
-)
+@settings(max_examples=settings().max_examples // 2)
 @given(
     st.integers(1, 4), st.integers(1, 4), st.lists(st.integers(-5, 5) | st.sampled_from([0, -100, 1 << 20]), max_size=3)
 )
@@ -131,11 +129,12 @@ class WideDeep(nn.Module):
         return self.wide(ids)
 
 
-@pytest.mark.parametrize("entry", ["__call__", "forward"])
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+@pytest.mark.parametrize("entry", [lambda model: model, lambda model: model.forward, torch.compile])
 def test_an_embedding_deep_in_a_model_is_named_and_the_device_survives(device, entry):
     model = devshim.to_device(WideDeep())
     with pytest.raises(devshim.BadIndexError) as caught, devshim.check():
-        getattr(model, entry)(torch.tensor([[1, 2], [448, 3]], device=device) + torch.tensor([1, 0], device=device))
+        entry(model)(torch.tensor([[1, 2], [448, 3]], device=device) + torch.tensor([1, 0], device=device))
     for words in ("wide.wide_linear (Embedding(449, 1) in WideDeep)", "id 449", "[1, 0]", "0 to 448", "largest id + 1"):
         assert words in str(caught.value)
     assert isinstance(caught.value, IndexError)

@@ -78,6 +78,22 @@ def test_a_healthy_loop_has_no_finding_and_the_same_results(device, name, capsys
     assert checked == train_and_evaluate(model, inputs)
 
 
+@pytest.mark.filterwarnings("ignore:.*(torch.jit|nested_tensor)")
+def test_unusual_but_correct_code_is_left_alone(device):
+    gru, decoder = devshim.to_device((nn.GRU(2, 2), nn.TransformerDecoder(nn.TransformerDecoderLayer(2, 1, 2), 1)))
+    x, ids, table = torch.ones(3, 1, 2).to(device), torch.tensor([1]), nn.Embedding(2, 1, sparse=True)
+    with devshim.check() as report:
+        causal = nn.Transformer.generate_square_subsequent_mask(3, device)
+        decoder(gru(x)[0], x, tgt_mask=causal).sum().backward()
+        devshim.mark_step()
+        copy.deepcopy([table, decoder])[0](ids).backward()
+        assert torch.jit.trace(table, ids)(ids) == table.weight[1]
+        assert nn.LazyLinear(3)(torch.ones(2)).shape == (3,)
+        with torch.device("meta"):
+            assert nn.Embedding(2, 5)(torch.tensor([1])).shape == (1, 5)
+    assert report.findings == []
+
+
 def installed():
     tables = {
         name: dict(table)

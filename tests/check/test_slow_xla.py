@@ -1,3 +1,5 @@
+import copy
+import itertools
 import warnings
 
 import pytest
@@ -130,3 +132,27 @@ def test_steady_recompiling_warns_once_without_check(device, monkeypatch):
         run(22, range(8, 24))
     [warning] = caught
     assert "devshim.check()" in str(warning.message) and warning.filename == __file__
+
+
+def test_padding_cures_the_recompiles_and_keeps_the_masked_loss(device):
+    lengths = torch.randperm(200).remainder(196).add(5).tolist()
+    batches = [{"ids": torch.randint(10, (2, n)), "labels": torch.randint(23, (2, n))} for n in lengths]
+
+    def losses(model, batches):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for batch in batches:
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(batch["ids"]).flatten(0, 1), batch["labels"].flatten())
+            loss.backward()
+            optimizer.step()
+            devshim.mark_step()
+            yield loss.item()
+
+    model = Tagger(23)
+    unpadded = list(losses(copy.deepcopy(model), batches))
+    padded, before = devshim.loader(batches, pad={"ids": 0, "labels": -100}), counter("UncachedCompile")
+    assert list(losses(devshim.to_device(model), padded)) == pytest.approx(unpadded, rel=1e-5)
+    assert counter("UncachedCompile") - before <= 16
+    with devshim.check() as report:
+        list(losses(model, itertools.islice(padded, 30)))
+    assert report.findings == []
