@@ -53,7 +53,12 @@ def name_call(function: str) -> str:
 def check_devices(function: str, tensors: list[torch.Tensor]) -> None:
     tensors = [tensor for tensor in tensors if tensor.ndim or not tensor.is_cpu]  # a CPU scalar goes with anything
     devices = {tensor.device for tensor in tensors}
-    is_operator = function.startswith("__") and function not in ("__getitem__", "__setitem__", "__set__", "__deepcopy__")
+    is_operator = function.startswith("__") and function not in (
+        "__getitem__",
+        "__setitem__",
+        "__set__",
+        "__deepcopy__",
+    )
     if len(devices) < 2 or function in _MAY_MIX or (function.startswith(_MAY_MIX_PREFIXES) and not is_operator):
         return
     home = next(tensor.device for tensor in tensors if not tensor.is_cpu)

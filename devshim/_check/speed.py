@@ -69,14 +69,16 @@ class Speed:
         self._runs_seen += runs
         fell_back = Counter(self._backend.fallbacks()) - Counter(fallbacks)
         del fell_back["aten::_local_scalar_dense"]  # that is a read
-        is_read = bool(runs and _READS.fullmatch(name.strip("_")) and self._pending.intersection(map(id, tensors)))
+        results = result if isinstance(result, tuple | list) else [result]
+        made = [tensor for tensor in results if torch.is_tensor(tensor) and not tensor.is_cpu]
+        # The count of runs alone won't do, since another replica thread may have raised it.
+        is_read = bool(runs and not made and _READS.fullmatch(name.strip("_")) and self._pending & {*map(id, tensors)})
         if (fell_back or is_read) and not any(type(module) in _PROBE_THEIR_MASKS for module in running_modules()[-1:]):
             self.fallbacks.update(fell_back)
             self._fallback_lines = dict.fromkeys(fell_back, line) | self._fallback_lines
             self.syncs.update([line] * is_read)
             self._read_after_backward.update([line] * (is_read and "backward" in self._passes))
-        results = result if isinstance(result, tuple | list) else [result]
-        if made := [tensor for tensor in results if torch.is_tensor(tensor) and not tensor.is_cpu]:
+        if made:
             self._pending.update(map(id, made))
             self.step.setdefault(f"the shape passed to {name}() at {line}", [tuple(t.shape) for t in tensors[:3]])
             if not _NUMBERS_ARE_DATA.match(name.strip("_")):

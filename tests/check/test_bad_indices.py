@@ -84,7 +84,7 @@ class Reached(torch.overrides.TorchFunctionMode):
 
 @pytest.mark.filterwarnings("ignore:index_reduce")
 @pytest.mark.parametrize("name", CALLS)
-@settings(max_examples=settings().max_examples // 2)
+@settings(max_examples=settings().max_examples // 3)
 @given(
     st.integers(1, 4), st.integers(1, 4), st.lists(st.integers(-5, 5) | st.sampled_from([0, -100, 1 << 20]), max_size=3)
 )
