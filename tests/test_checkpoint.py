@@ -184,7 +184,9 @@ def test_every_flipped_bit_and_every_cut_is_noticed(tmp_path):
 
 def test_plain_torch_files_open_and_are_checked(tmp_path):
     for zipped in (False, True):
-        torch.save({"t": torch.full((4,), 65, dtype=torch.uint8)}, tmp_path / "x.pt", _use_new_zipfile_serialization=zipped)
+        torch.save(
+            {"t": torch.full((4,), 65, dtype=torch.uint8)}, tmp_path / "x.pt", _use_new_zipfile_serialization=zipped
+        )
         assert devshim.load(tmp_path / "x.pt")["t"].tolist() == [65] * 4
     (tmp_path / "x.pt").write_bytes((tmp_path / "x.pt").read_bytes().replace(b"AAAA", b"AAAC"))
     with pytest.raises(devshim.CheckpointError, match="damaged"):

@@ -53,7 +53,9 @@ def build(kind, length, batch_size, drop_last=False, per_rank=False, workers=0):
     data = {
         "sequential": lambda: DataLoader(range(length), **options),
         "shuffled": lambda: DataLoader(range(length), shuffle=True, generator=generator, **options),
-        "subset": lambda: DataLoader(range(length), sampler=td.SubsetRandomSampler(range(length), generator), **options),
+        "subset": lambda: DataLoader(
+            range(length), sampler=td.SubsetRandomSampler(range(length), generator), **options
+        ),
         "ragged": lambda: DataLoader(range(length), batch_sampler=Ragged(length, batch_size), generator=generator),
         "stream": lambda: DataLoader(Stream(length), **options),
         "batches": lambda: list(DataLoader(range(length), **options)),
@@ -82,7 +84,7 @@ KINDS = ["sequential", "shuffled", "subset", "ragged", "stream", "batches"]
 def test_each_sample_once_in_equal_steps(world, ranks, kind):
     def work(_, *arguments):
         batches = build(kind, *arguments)
-        return None if kind in ("stream", "batches") else len(batches), read(batches), batches.epoch
+        return None if kind == "stream" else len(batches), read(batches), batches.epoch
 
     @settings(max_examples=settings.default.max_examples // 3)
     @given(st.integers(world.size, 120), st.integers(1, 12), st.booleans(), st.booleans())
@@ -218,7 +220,9 @@ def test_a_stream_whose_workers_each_end_short(ranks):
 @on("cpu2")
 def test_split_batches_keep_their_text(ranks):
     batch = {"x": torch.arange(3), "names": ["a", "b", "c"], "tag": "t"}
-    results = ranks.run(lambda _: [(b["x"].tolist(), b["names"], b["tag"]) for b in devshim.loader([batch], shard=True)])
+    results = ranks.run(
+        lambda _: [(b["x"].tolist(), b["names"], b["tag"]) for b in devshim.loader([batch], shard=True)]
+    )
     assert results == [[([0, 1], ["a", "b"], "t")], [([2], ["c"], "t")]]
 
 

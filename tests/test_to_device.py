@@ -72,7 +72,13 @@ def children(nest):
         return [part for item in nest.items() for part in item] + [getattr(nest, "default_factory", None)]
     if isinstance(nest, Frozen | types.SimpleNamespace):
         return [nest.first, nest.second]
-    return list(nest.items) if isinstance(nest, Registered) else list(nest) if isinstance(nest, list | tuple | deque) else None
+    return (
+        list(nest.items)
+        if isinstance(nest, Registered)
+        else list(nest)
+        if isinstance(nest, list | tuple | deque)
+        else None
+    )
 
 
 def outline(nest):

@@ -54,7 +54,7 @@ def report_absence(store: Callable[[], "dist.Store"], rank: int) -> None:
     """For a rank that exits without ever meeting the others, so that nobody waits for it."""
     if not hasattr(sys, "last_value"):  # a failure is the launcher's to report
         with contextlib.suppress(dist.DistError, ValueError):
-            store().append(_absent_key(), f" {rank}")
+            store().append(_absent_key(), f" {rank}")  # type: ignore[attr-defined]
 
 
 def _absent_key() -> str:

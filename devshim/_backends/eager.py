@@ -153,7 +153,7 @@ class EagerBackend:
     def has_bfloat16(self, device: torch.device) -> bool:
         if self.name == "cuda":
             with torch.cuda.device(device):
-                return torch.cuda.is_bf16_supported(including_emulation=False)
+                return bool(torch.cuda.is_bf16_supported(including_emulation=False))
         if self.name == "mps":
             return bool(torch.backends.mps.is_macos_or_newer(14, 0))
         return torch.amp.autocast_mode.is_autocast_available(self.name)

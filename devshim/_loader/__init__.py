@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from .._world import Session, current
 from .indexed import IndexedReader
 from .padding import Padding
 from .source import Pass, Source, TooFewLeft
+from .steps import Rows, steps
 from .streamed import StreamReader
 
 STATE_VERSION = 1
@@ -142,6 +143,8 @@ class Batches:
             world.size = ranks  # only counted, so that asking for the length needs no other rank
             number = position.inside["number"] if position.inside else position.begun
             return self._reader.step_count(Pass(position.seed, number, world, 0))
+        if isinstance(source.data, Sequence):
+            return sum(1 for _ in steps(map(Rows, source.data), ranks, source.per_rank))
         raise TypeError("A split stream has no len(): a short batch joins its neighbour. Count its steps instead.")
 
     def __iter__(self) -> Iterator[Any]:
@@ -188,7 +191,9 @@ class Batches:
                 rest = dataclasses.replace(pass_, number=owed["number"], skip_samples=owed["samples"])
                 pass_ = dataclasses.replace(pass_, owed=rest)
             return dataclasses.replace(pass_, skip_samples=inside["samples"]), inside
-        if source.is_distributed and source.regular:  # it takes turns over one order, so any world can carry on
+        if (
+            source.is_distributed and source.has_indices and source.regular
+        ):  # it takes turns over one order, so any world can carry on
             samples = inside["samples"] * inside["ranks"] // session.size
             return dataclasses.replace(pass_, skip_samples=samples), inside | {
                 "samples": samples,

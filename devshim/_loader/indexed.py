@@ -63,11 +63,11 @@ class IndexedReader:
 
     def _order(self, pass_: Pass) -> Iterator[list[Any]]:
         source = self._source
-        if source.regular:
+        if regular := source.regular:
 
             def rebatched() -> Iterator[list[Any]]:
-                samples = itertools.islice(source.regular.sampler, pass_.skip_samples, None)
-                yield from steps.chunks(samples, source.step_size(pass_.link.size), source.regular.drop_last)
+                samples = itertools.islice(regular.sampler, pass_.skip_samples, None)
+                yield from steps.chunks(samples, source.step_size(pass_.link.size), regular.drop_last)
 
             return drawing(rebatched(), source.borrowed(pass_), _STEPS_A_DEAL)
         if pass_.link.size > 1 and isinstance(source.samplers[0], Sized):

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import itertools
 from collections.abc import Generator, Iterable, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, DistributedSampler, IterableDataset, Subset
@@ -33,6 +33,14 @@ class Pass:
         return derive(self.seed, self.number, self.own_rank, step)
 
 
+class Regular(NamedTuple):
+    """Batches of one size, which can be cut anew for another world."""
+
+    sampler: Any
+    batch_size: int
+    drop_last: bool
+
+
 class TooFewLeft(Exception):
     """A pass holds fewer samples than there are ranks."""
 
@@ -58,8 +66,11 @@ class Source:
         )
         self.has_indices = is_batched and not is_stream
         self.has_samples = is_batched and is_stream
-        # Batches of one size, which can be cut anew for another world.
-        self.regular: Any = self.samplers[0] if is_batched and type(self.samplers[0]) is BatchSampler else None
+        outer = self.samplers[0] if is_loader else None
+        is_regular = type(outer) is BatchSampler
+        self.regular = (
+            Regular(outer.sampler, outer.batch_size, outer.drop_last) if outer is not None and is_regular else None
+        )
         self.workers: int = self.data.num_workers if is_loader else 0
         self.prefetch: int = self.workers and self.workers * self.data.prefetch_factor
         self.epochs_given: dict[int, int] = {}
@@ -70,11 +81,13 @@ class Source:
         return f"dataset: {_outline(self.dataset)}", f"{settings}per_rank={self.per_rank}"
 
     def sample_count(self) -> int | None:
-        counted = self.dataset if self.has_samples or not self.regular else self.regular.sampler
-        return _length(counted) if self.has_indices or self.has_samples else None
+        if self.regular and not isinstance(self.dataset, IterableDataset):
+            return _length(self.regular.sampler)
+        return _length(self.dataset) if self.regular or self.has_indices else None
 
     def step_size(self, ranks: int) -> int:
-        return int(self.regular.batch_size) * (ranks if self.per_rank else 1)
+        assert self.regular is not None
+        return self.regular.batch_size * (ranks if self.per_rank else 1)
 
     def borrowed(self, pass_: Pass) -> Borrowed:
         """The generators for this pass's order. It also tells whatever has `set_epoch`, unless the user does."""
