@@ -23,7 +23,7 @@ def compare(weights: Sequence[dict[str, int]], samples: Sequence[list[int]]) -> 
     """Each argument has one entry a rank."""
     drifted = [name for name in weights[0] if len({own[name] for own in weights if name in own}) > 1]
     if drifted:
-        cure = "Start with devshim.replicate(model), and call devshim.reduce_gradients(model) before each step()."
+        cure = "Start with devshim.replicate(model), and call devshim.reduce_gradients(model) after backward()."
         yield f"The replicas have drifted apart: {drifted[0]} differs between ranks. {cure}"
     # Order is ignored only where well-split epochs can't give every rank the same few samples by chance.
     if samples[0] and len({tuple(sorted(own) if len(own) >= 32 else own) for own in samples}) == 1:

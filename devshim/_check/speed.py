@@ -96,7 +96,7 @@ class Speed:
     def end_step(self, compiled: bool) -> None:
         self._new_graphs += compiled
         for place, values in self.step.items() if compiled else ():
-            self._in_new_graphs.setdefault(place, {})[", ".join(map(str, values))] = None
+            self._in_new_graphs.setdefault(place, {})[str(values[0] if len(values) == 1 else values)] = None
         self.step, self._pending, self._passes = {}, set(), Counter()
 
     def findings(self, steps: int) -> Iterator[tuple[str, str]]:
@@ -106,7 +106,7 @@ class Speed:
         if changing:
             place = next((place for place in changing if place.startswith("the shape of")), changing[0])
             values, cure = " -> ".join(list(self._in_new_graphs[place])[:3]), _PAD if "the shape" in place else _UNBAKE
-            yield "recompiles", f"{recompiled}, because {place} keeps changing: {values} -> ... {cure}"
+            yield "recompiles", f"{recompiled}, because {place} keeps changing: {values}, and so on. {cure}"
         elif self._new_graphs > max(8, steps * 0.75):
             yield "recompiles", f"{recompiled}. Look for a Python number or a branch that keeps changing. {_UNBAKE}"
         for operator, line in self._fallback_lines.items():
