@@ -14,10 +14,10 @@ from .._move import start_upload, to_device
 from .._random import check_version, main_seed
 from .._step import end_step
 from .._world import Session, current
+from . import steps
 from .indexed import IndexedReader
 from .padding import Padding
 from .source import Pass, Source, TooFewLeft
-from .steps import Rows, steps
 from .streamed import StreamReader
 
 STATE_VERSION = 1
@@ -144,7 +144,7 @@ class Batches:
             number = position.inside["number"] if position.inside else position.begun
             return self._reader.step_count(Pass(position.seed, number, world, 0))
         if isinstance(source.data, Sequence):
-            return sum(1 for _ in steps(map(Rows, source.data), ranks, source.per_rank))
+            return sum(1 for _ in steps.steps(map(steps.Rows, source.data), ranks, source.per_rank))
         raise TypeError("A split stream has no len(): a short batch joins its neighbour. Count its steps instead.")
 
     def __iter__(self) -> Iterator[Any]:
