@@ -37,7 +37,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
-        if name == "__get__" or torch.jit.is_tracing():
+        if name == "__get__" or torch._C._is_tracing():
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             tensors = list(tensors_in((args, kwargs)).values())
@@ -74,7 +74,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
         modules = list(self._running)
         if self._running.pop(module):
             self.unwatched.close()
-        if result is None or torch.jit.is_tracing():
+        if result is None or torch._C._is_tracing():
             return
         with torch._C.DisableTorchFunction():
             names = getattr(getattr(inspect.unwrap(module.forward), "__code__", None), "co_varnames", ())[1:]

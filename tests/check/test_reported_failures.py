@@ -1,9 +1,5 @@
-"""Failures that people reported with other tools, made small. Bad ids and slow XLA have files of their own."""
+"""Failures that people reported with other tools, made small. Bad ids, slow XLA and dead ranks have their own files."""
 
-import os
-import resource
-import signal
-import time
 import traceback
 
 import pytest
@@ -12,7 +8,6 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import devshim
-from devshim._agreement import hub
 
 
 def test_a_batch_of_1024_is_the_whole_steps_and_the_last_epoch_ends_together():
@@ -21,32 +16,6 @@ def test_a_batch_of_1024_is_the_whole_steps_and_the_last_epoch_ends_together():
         return [(len(batch), devshim.reduce(len(batch), "sum")) for _ in range(2) for batch in batches]
 
     assert devshim.spawn(script, nprocs=8, backend="cpu")[0] == [(128, 1024), (129, 1027)] * 2
-
-
-def test_a_run_that_looks_stuck_says_who_waits_for_whom(monkeypatch, capfd):
-    def script(rank):
-        time.sleep(1000 * rank)
-        devshim.barrier()
-
-    monkeypatch.setattr(hub, "NOTICE_SECONDS", 0)
-    with pytest.raises(devshim.RankTimeout, match="Rank 1"):
-        devshim.spawn(script, nprocs=2, backend="cpu", timeout=2)
-    assert "waiting for rank 1" in capfd.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("number", "words"),
-    [(signal.SIGKILL, r"SIGKILL.*memory.*GiB.*batch_size"), (signal.SIGABRT, r"SIGABRT.*check\(\)")],
-)
-def test_a_signal_is_reported_with_its_rank(number, words):
-    def script(rank):
-        if rank == 1:
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            os.kill(os.getpid(), number)
-        devshim.barrier()
-
-    with pytest.raises(devshim.RankError, match=f"Rank 1 .*{words}"):
-        devshim.spawn(script, nprocs=2, backend="cpu")
 
 
 @pytest.mark.xla
