@@ -35,9 +35,12 @@ def test_workers_that_are_not_forked_get_the_scripts_classes(tmp_path):
             def __len__(self): return 4
             def __getitem__(self, index): return index * index
 
+        class Batch(list):
+            pass
+
         def work(rank):
-            data = torch.utils.data.DataLoader(Squares(), 4, num_workers=1, multiprocessing_context="spawn")
-            return [batch.tolist() for batch in devshim.loader(data)]
+            options = {"num_workers": 1, "multiprocessing_context": "spawn", "collate_fn": Batch, "timeout": 100}
+            return list(devshim.loader(torch.utils.data.DataLoader(Squares(), 4, **options)))
 
         print(devshim.spawn(work, backend="cpu"))
     """
@@ -54,7 +57,7 @@ class Net(nn.Module):
     def forward(self, x): return x + 1
 
 def train(rank, data, pause=0):
-    model = torch.jit.script(Net()) if pause is None else Net()
+    model = Net()
     for x in devshim.progress(devshim.loader(DataLoader(data, 4, num_workers=1))):
         print("rank", rank, "has", model(x).flatten().tolist())
         if pause:

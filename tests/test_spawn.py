@@ -119,7 +119,7 @@ def test_results_are_of_the_callers_own_classes_and_leave_them_alone():
             return 2 * self.value
 
     method = Sample.doubled
-    data = DataLoader([Sample(1), Sample(2)], 2, collate_fn=lambda samples: samples[0], num_workers=1)
+    data = DataLoader([Sample(1), Sample(2)], 2, collate_fn=lambda samples: samples[0], num_workers=1, timeout=20)
     assert CPU2.spawn(lambda _: next(iter(devshim.loader(data)))) == [Sample(1), Sample(2)]
     assert Sample.doubled is method
 

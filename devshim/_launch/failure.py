@@ -1,5 +1,6 @@
 """Brings a rank's exception to the caller as itself, with one short traceback."""
 
+import ast
 import contextlib
 import re
 import sys
@@ -108,6 +109,10 @@ def _traceback(frames: list[Frame]) -> TracebackType | None:
     """Real traceback objects, so that Python, IPython and pytest each show them in their own way."""
     chain = None
     for file, line, name in reversed(frames):
-        code = compile("frame()", file, "eval").replace(co_name=name, co_firstlineno=line)
-        chain = TracebackType(chain, eval(code, {"frame": sys._getframe}), -1, line)
+        tree = ast.parse("frame()", mode="eval")
+        for node in ast.walk(tree.body):  # with no columns, so that nothing is underlined
+            vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
+        code = compile(tree, file, "eval").replace(co_name=name, co_firstlineno=line)
+        frame = eval(code, {"frame": sys._getframe})
+        chain = TracebackType(chain, frame, frame.f_lasti, line)
     return chain

@@ -8,8 +8,8 @@ import os
 import pickle
 import sys
 import tempfile
-import types
 from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -53,7 +53,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
         self.file.close()
 
     def loads(self, data: bytes) -> Any:
-        """Reads what `Task.dumps` wrote."""
+        """Reads what `dumps_for_caller` wrote."""
         reader = type("Reader", (pickle.Unpickler,), {"persistent_load": staticmethod(self.definitions.__getitem__)})
         return reader(io.BytesIO(data)).load()
 
@@ -89,14 +89,27 @@ class Task:
         for definition in self.definitions:  # so that plain pickle finds them, as it would in the caller
             if definition.__module__ == "__main__" and definition.__qualname__.isidentifier():
                 setattr(sys.modules["__main__"], definition.__qualname__, definition)
+            _known_to_workers(id(definition), definition)
+
+
+# What came as a copy has no importable name. Between a rank and its loader workers, it goes by a key.
+_by_key: dict[int, Any] = {}
+_keys: dict[int, int] = {}
+
+
+def _known_to_workers(key: int, definition: Any = None) -> Any:
+    if key not in _by_key:
+        _by_key[key] = pickle.loads(definition) if isinstance(definition, bytes) else definition
+        _keys[id(_by_key[key])] = key
         ForkingPickler.reducer_override = _reduce_for_worker  # type: ignore[method-assign]
+    return _by_key[key]
 
 
-def _reduce_for_worker(_: object, obj: Any) -> Any:
-    """A DataLoader worker that is not forked can't import what came from the caller's `__main__`."""
-    if isinstance(obj, type | types.FunctionType) and (obj.__module__ == "__main__" or "<" in obj.__qualname__):
-        return pickle.loads, (dumps_for_caller(obj, []),)
-    return NotImplemented
+def _reduce_for_worker(_: object, obj: Any, /) -> Any:
+    if id(obj) not in _keys:
+        return NotImplemented
+    is_for_new_interpreter = get_spawning_popen() is not None
+    return _known_to_workers, (_keys[id(obj)], dumps_for_caller(obj, []) if is_for_new_interpreter else None)
 
 
 def dumps_for_caller(obj: object, definitions: list[Any]) -> bytes:
