@@ -69,7 +69,7 @@ def test_a_ranks_exception_arrives_with_one_short_traceback(failure, capsys, who
     text = "".join(traceback.format_exception(error))
     assert type(error) is RuntimeError and str(error).startswith("mat1 and mat2 shapes")
     assert text.count("Traceback") == 1 and len(text.splitlines()) <= 30
-    assert ("<rank 1>" if who == "one" else "<rank ") in text
+    assert ("on rank 1" if who == "one" else "on rank ") in text
     assert '"{}", line {}'.format(*line_of("raises").split(":")) in text
     assert "Error" not in capsys.readouterr().err
 
@@ -144,7 +144,7 @@ def split(seed):
         (lambda rank: devshim.load(f"{rank}.pt"), ["0.pt", "1.pt"]),
         (lambda rank: list(devshim.loader(DataLoader(range(8 + rank), 4))), ["length 8", "length 9"]),
         (lambda rank: list(devshim.loader(DataLoader(split(rank), 4))), ["Subset", "random_split"]),
-        (lambda rank: list(devshim.loader([torch.ones(2)] * (2 + rank), shard=True)), ["it has ended"]),
+        (lambda rank: list(devshim.loader(iter([torch.ones(2)] * (2 + rank)), shard=True)), ["it has ended"]),
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",
 )

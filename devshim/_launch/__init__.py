@@ -44,7 +44,10 @@ def spawn(
     with Job(fn, args) as job:
         if message := _backends.unasked_fallback(reason):
             session.warn_once("fallback", message)
-        return Supervisor(job, plan, chosen, _draw_seed(), float(timeout)).run()
+        outcome = Supervisor(job, plan, chosen, _draw_seed(), float(timeout)).run()
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
 
 
 def _draw_seed() -> int:

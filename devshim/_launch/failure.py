@@ -60,18 +60,22 @@ class Failure(NamedTuple):
                 errors.append(loads(data))
         errors = [error for error in errors if _text(error) == self.message] or errors
         error = errors[0] if errors else RankError(f"Rank {self.rank} raised {self.kind}: {self.message}")
-        note = f"Raised on rank {self.rank}" + (f", after {self.cause}." if self.cause else ".") + remark
+        frames = _shortened(self.frames, len(self.message.splitlines()))
+        left_out = f" ({len(self.frames) - len(frames)} frames are left out)" * (frames != self.frames)
+        note = f"Raised on rank {self.rank}{left_out}" + (f", after {self.cause}." if self.cause else ".") + remark
         vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
-        room = max((_LINES_FOR_FRAMES_AND_MESSAGE - len(self.message.splitlines())) // 2, 2)
-        frames = self.frames
-        if len(frames) > room:
-            users = [frame for frame in frames[:-1] if is_user_file(frame[0])]
-            frames = [
-                *(users if len(users) < room else [*users[: room // 3], *users[room // 3 - room + 1 :]]),
-                frames[-1],
-            ]
-        left_out = f"{len(self.frames) - len(frames)} frames left out" if frames != self.frames else "spawn"
-        return BaseException.with_traceback(error, _traceback([(f"<rank {self.rank}>", 1, left_out), *frames]))
+        frames = [(file, line, f"{name}, on rank {self.rank}") for file, line, name in frames[:1]] + frames[1:]
+        return BaseException.with_traceback(error, _traceback(frames))
+
+
+def _shortened(frames: list[Frame], message_lines: int) -> list[Frame]:
+    """Keeps the user's outermost and innermost frames, and the one that raised."""
+    room = max((_LINES_FOR_FRAMES_AND_MESSAGE - message_lines) // 2, 3)
+    if len(frames) <= room:
+        return frames
+    users = [frame for frame in frames[:-1] if is_user_file(frame[0])]
+    del users[room // 3 : max(len(users) - (room - 1 - room // 3), 0)]
+    return [*users, frames[-1]]
 
 
 class _Bare:
@@ -111,7 +115,7 @@ def _traceback(frames: list[Frame]) -> TracebackType | None:
     for file, line, name in reversed(frames):
         tree = ast.parse("frame()", mode="eval")
         for node in ast.walk(tree.body):  # with no columns, so that nothing is underlined
-            vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
+            vars(node).update(col_offset=-1, end_col_offset=-1)
         code = compile(tree, file, "eval").replace(co_name=name, co_firstlineno=line)
         frame = eval(code, {"frame": sys._getframe})
         chain = TracebackType(chain, frame, frame.f_lasti, line)

@@ -71,18 +71,15 @@ class Supervisor:
         self._failures: list[Failure] = []
         self._exits: list[keeper.Exit] = []
 
-    def run(self) -> list[Any]:
+    def run(self) -> list[Any] | BaseException:
+        """The results, or the error for `spawn` to raise: no frame of this class belongs in its traceback."""
         with self._stack:
             self._start()
             while not (self._failures or self._exits or self._has_all(self._results)):
                 self._listen(None)
             if not self._has_all(self._results):
-                error = self._cause()
-            else:
-                self._release()
-                error = None
-        if error is not None:
-            raise error
+                return self._cause()
+            self._release()
         seat = next(iter(self._ranks.values()))[1].seat
         if seat.size != seat.local_size:  # on several hosts, each rank has fetched every result
             return self._job.loads(self._results[seat.rank])  # type: ignore[no-any-return]
