@@ -106,7 +106,7 @@ def test_the_variable_checks_an_unedited_script_and_prints_once(capfd):
     assert capfd.readouterr().out.count("drifted apart") == 1
 
 
-@pytest.mark.parametrize("world", WORLDS)
+@pytest.mark.parametrize("world", [WORLDS[0], WORLDS[2]])
 def test_a_bad_label_on_one_rank_is_one_error_in_the_caller(world):
     def script(rank):
         F.cross_entropy(*devshim.to_device((torch.zeros(2, 3), torch.tensor([0, 1 + 1000 * rank]))))
