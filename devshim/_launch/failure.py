@@ -16,7 +16,12 @@ from .._frames import is_devshim_file, is_user_file
 _LINES_FOR_FRAMES_AND_MESSAGE = 18
 _BROKEN_CONNECTION = re.compile(r"gloo|NCCL|by peer|Broken pipe", re.IGNORECASE)
 
-Frame = tuple[str, int, str]
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    name: str
+    first_line: int
 
 
 class Failure(NamedTuple):
@@ -44,7 +49,7 @@ class Failure(NamedTuple):
         for form in (error, *(_Bare(type(error), args, attributes) for args in (error.args, (message,)))):
             with contextlib.suppress(Exception):
                 pickles.append(dumps(form))
-        where = "".join(f", at {file}:{line}" for file, line, _ in _frames(cause)[-1:]) if cause else ""
+        where = "".join(f", at {file}:{line}" for file, line, *_ in _frames(cause)[-1:]) if cause else ""
         summary = f"{type(cause).__name__}: {_text(cause).partition(chr(10))[0]}{where}" if cause else None
         return Failure(rank, type(error).__name__, message, frames, summary, pickles)
 
@@ -64,7 +69,7 @@ class Failure(NamedTuple):
         left_out = f" ({len(self.frames) - len(frames)} frames are left out)" * (frames != self.frames)
         note = f"Raised on rank {self.rank}{left_out}" + (f", after {self.cause}." if self.cause else ".") + remark
         vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
-        frames = [(file, line, f"{name}, on rank {self.rank}") for file, line, name in frames[:1]] + frames[1:]
+        frames = [first._replace(name=f"{first.name}, on rank {self.rank}") for first in frames[:1]] + frames[1:]
         return BaseException.with_traceback(error, _traceback(frames))
 
 
@@ -73,7 +78,7 @@ def _shortened(frames: list[Frame], message_lines: int) -> list[Frame]:
     room = max((_LINES_FOR_FRAMES_AND_MESSAGE - message_lines) // 2, 3)
     if len(frames) <= room:
         return frames
-    users = [frame for frame in frames[:-1] if is_user_file(frame[0])]
+    users = [frame for frame in frames[:-1] if is_user_file(frame.file)]
     del users[room // 3 : max(len(users) - (room - 1 - room // 3), 0)]
     return [*users, frames[-1]]
 
@@ -104,19 +109,18 @@ def _text(error: BaseException) -> str:
 
 def _frames(error: BaseException) -> list[Frame]:
     places = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    return [
-        (code.co_filename, line or 1, code.co_name) for code, line in places if not is_devshim_file(code.co_filename)
-    ]
+    frames = [Frame(code.co_filename, line or 1, code.co_name, code.co_firstlineno) for code, line in places]
+    return [frame for frame in frames if not is_devshim_file(frame.file)]
 
 
 def _traceback(frames: list[Frame]) -> TracebackType | None:
     """Real traceback objects, so that Python, IPython and pytest each show them in their own way."""
     chain = None
-    for file, line, name in reversed(frames):
-        tree = ast.parse("frame()", mode="eval")
+    for file, line, name, first_line in reversed(frames):
+        tree, offset = ast.parse("frame()", mode="eval"), max(line - first_line, 0) + 1
         for node in ast.walk(tree.body):  # with no columns, so that nothing is underlined
-            vars(node).update(col_offset=-1, end_col_offset=-1)
-        code = compile(tree, file, "eval").replace(co_name=name, co_firstlineno=line)
+            vars(node).update(lineno=offset, end_lineno=offset, col_offset=-1, end_col_offset=-1)
+        code = compile(tree, file, "eval").replace(co_name=name, co_firstlineno=first_line)
         frame = eval(code, {"frame": sys._getframe})
         chain = TracebackType(chain, frame, frame.f_lasti, line)
     return chain
