@@ -24,6 +24,7 @@ __all__ = [
     "idle_accelerator",
     "named",
     "requested",
+    "survey",
     "unasked_fallback",
 ]
 
@@ -91,3 +92,15 @@ def available() -> list[str]:
         return [*names, _create("xla").name]
     except BackendError:
         return names
+
+
+def survey() -> dict[str, str]:
+    """For each backend that people ask about, what `spawn` would do with it, or why it can't."""
+    found = {}
+    for name in dict.fromkeys(["cpu", "cuda", "xla", eager.accelerator() or "cpu"]):
+        try:
+            processes = _create(name).plan(None).processes
+            found[name] = f"{processes} process{'es' * (processes > 1)} on {_create(name).label()}"
+        except (BackendError, ValueError) as error:
+            found[name] = str(error).replace(f"The backend {name!r} was asked for, but ", "")
+    return found

@@ -46,6 +46,7 @@ class EagerBackend:
         self.name = name
         self.widest_float = torch.float32 if name in ("mps", "tpu") else torch.float64
         self._accelerated = name != "cpu"
+        self._is_assigned = name == "tpu"  # TorchTPU gives each process its device, which it can't change
         self._copy_streams: dict[torch.device, torch.Stream] = {}
 
     def label(self) -> str:
@@ -60,7 +61,9 @@ class EagerBackend:
                 f"nprocs is {nprocs}, but {self.name} has {count} device{'s' * (count > 1)} here. "
                 f"Pass at most {count}, or None for all."
             )
-        return Plan(nprocs or count, dict(LOOPBACK_ONLY))
+        if self._is_assigned and (nprocs or count) > 1:
+            torch.get_device_module(self.name).distributed.set_tpu_launch_env(nproc_per_node=nprocs or count)
+        return Plan(nprocs or count, dict(LOOPBACK_ONLY), like_torchrun=self._is_assigned)
 
     def run(self, plan: Plan, process: int, rank_main: Callable[[Seat], None]) -> None:
         seat = Seat(process, plan.processes, process, plan.processes)
@@ -70,6 +73,8 @@ class EagerBackend:
     def device(self, seat: Seat, index: int | None = None) -> torch.device:
         if not self._accelerated:
             return _CPU
+        if self._is_assigned:
+            return torch.device(self.name, torch.accelerator.current_device_index())
         index = self._chosen_index(seat) if index is None else index
         count = torch.accelerator.device_count()
         if index >= count:
@@ -90,7 +95,7 @@ class EagerBackend:
         return current if current or torch.accelerator.device_count() == 1 else seat.local_rank
 
     def _make_current(self, device: torch.device) -> None:
-        if self._accelerated and torch.accelerator.device_count() > 1:
+        if self._accelerated and not self._is_assigned and torch.accelerator.device_count() > 1:
             torch.accelerator.set_device_index(device)
 
     def take_over(self, device: torch.device, peers: Peers) -> Callable[[], None]:

@@ -28,6 +28,8 @@ class Plan:
     environment: dict[str, str | None] = dataclasses.field(default_factory=dict)  # None unsets
     preload: tuple[str, ...] = ()  # slow imports that are safe to fork after
     replicated: bool = False  # the device's runtime, and not the process's index, decides the ranks
+    # The device's library reads torchrun's variables when torch is imported, so ranks can't be forked.
+    like_torchrun: bool = False
 
 
 class Peers(NamedTuple):

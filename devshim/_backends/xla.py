@@ -96,6 +96,7 @@ class XlaBackend:
 
     def plan(self, nprocs: int | None) -> Plan:
         environment: dict[str, str | None] = {"PJRT_DEVICE": platform(), **LOOPBACK_ONLY}
+        environment |= dict.fromkeys(["PJRT_LOCAL_PROCESS_RANK", "PJRT_LOCAL_PROCESS_COUNT"])  # the launcher's to set
         preload = ("torch_xla",)
         if platform() == "TPU":
             if is_started():

@@ -37,7 +37,7 @@ def python_command(module: str, function: str, *arguments: object) -> list[str]:
 def keep(descriptors: list[int], set_on_import: dict[str, str]) -> None:
     """Starts a process for each control socket, and reports their ends until the caller lets go of its lifeline."""
     lifeline, (job, stdout, stderr, *controls) = Connection(descriptors[0]), descriptors[1:]
-    environment, temporary, forks = lifeline.recv()
+    environments, temporary, forks = lifeline.recv()
     folder = tempfile.mkdtemp(prefix="devshim-", dir=temporary)
     pids: list[int] = []
     try:
@@ -50,7 +50,7 @@ def keep(descriptors: list[int], set_on_import: dict[str, str]) -> None:
                 os.dup2(stderr, 2)
                 for other in {descriptors[0], stdout, stderr, *controls} - {control}:
                     os.close(other)
-                _become_rank(environment | set_on_import, forks, process, control, job, folder)
+                _become_rank(environments[process] | set_on_import, forks, process, control, job, folder)
         for descriptor in descriptors[1:]:
             os.close(descriptor)
         lifeline.send((folder, pids))

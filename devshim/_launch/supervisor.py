@@ -100,12 +100,20 @@ class Supervisor:
                 self._plan, sorted(_slow_imports), [lifeline, self._job.file.fileno(), *outputs, *controls]
             )
         stack.callback(self._end_ranks)
-        self._lifeline.send((server.environment_for(self._plan), tempfile.gettempdir(), keeper.FORK_IS_SAFE))
+        forks = keeper.FORK_IS_SAFE and not self._plan.like_torchrun
+        self._lifeline.send((self._environments(), tempfile.gettempdir(), forks))
         self._folder, self._pids = self._hear_keeper()
         self._open = list(self._controls)
         for control in self._controls:
             with contextlib.suppress(OSError):  # its death is the keeper's to report
                 control.send(self._setup)
+
+    def _environments(self) -> list[dict[str, str]]:
+        shared, count = server.environment_for(self._plan), self._plan.processes
+        if not self._plan.like_torchrun:
+            return [shared] * count
+        shared |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(count))
+        return [shared | dict.fromkeys(["RANK", "LOCAL_RANK"], str(process)) for process in range(count)]
 
     def _hear_keeper(self) -> Any:
         try:
