@@ -28,7 +28,8 @@ def train(rank, lines, options):
     rng = devshim.seed(0)
     with devshim.main_first():  # one download a host
         tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="right")
-        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+        # With its hub kernels on, transformers refuses to call .train() on an XLA device.
+        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32, use_kernels=False)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model = devshim.replicate(model).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr)
@@ -58,7 +59,7 @@ def train(rank, lines, options):
     devshim.print(f"{options.checkpoint} holds the model after epoch {batches.epoch}")
 
 
-def main(arguments=None):
+def parse(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a Hugging Face name, or a folder")
@@ -71,8 +72,11 @@ def main(arguments=None):
     parser.add_argument("--full-precision", action="store_true", help="turn mixed precision off")
     parser.add_argument("--checkpoint", default="finetune.pt", help="the file to save to and resume from")
     parser.add_argument("--save-every", type=float, default=600, help="seconds between saves")
-    options = parser.parse_args(arguments)
+    return parser.parse_args(arguments)
 
+
+def main():
+    options = parse()
     lines = [line for line in options.text.read_text(encoding="utf-8").splitlines() if line.strip()]
     devshim.spawn(train, (lines, options), nprocs=options.nprocs, backend=options.backend)
 

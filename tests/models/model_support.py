@@ -1,4 +1,4 @@
-"""What the tests of real models share. They import timm and transformers late, so that any environment collects them."""
+"""What the tests of real models share. They import their libraries late, so any environment can collect them."""
 
 import pytest
 import torch
@@ -6,7 +6,14 @@ from worlds import World
 
 LANGUAGE_MODEL = "distilbert/distilgpt2"
 
-on_two_ranks = pytest.mark.parametrize("world", [World("cpu", 2), World("xla", 2)], ids=["cpu2", "xla2"])
+
+class QuickWorld(World):
+    def environment(self):
+        # A few steps never repay the time that XLA spends optimising machine code.
+        return {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+
+
+on_two_ranks = pytest.mark.parametrize("world", [QuickWorld("cpu", 2), QuickWorld("xla", 2)], ids=["cpu2", "xla2"])
 
 
 def weights(model):
@@ -18,5 +25,5 @@ def assert_same_training(before, expected, actual, share=1e-3):
     moved = {name: (expected[name] - before[name]).norm() for name in before}
     typical = torch.stack(list(moved.values())).median()
     assert typical > 0
-    for name in before:
-        assert (actual[name] - expected[name]).norm() <= share * max(moved[name], typical), name
+    errors = {name: float((actual[name] - expected[name]).norm() / max(moved[name], typical)) for name in before}
+    assert {name: error for name, error in errors.items() if not error <= share} == {}

@@ -23,7 +23,7 @@ TEXTS = [
 def problem():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model = AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, use_cache=False)  # in eval mode: no dropout
+    model = AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, use_cache=False, use_kernels=False)  # no dropout
     tokenizer = AutoTokenizer.from_pretrained(LANGUAGE_MODEL)
     tokenizer.pad_token = tokenizer.eos_token
 
@@ -82,4 +82,5 @@ def test_distilgpt2(ranks, world, tmp_path):
     saved = torch.load(path, weights_only=True)["model"]
     path.unlink()
     assert saved["lm_head.weight"].data_ptr() == saved["transformer.wte.weight"].data_ptr()
-    assert_same_training(before, expected, saved)
+    # Unoptimised, XLA's tanh stops 2e-7 short of 1, and GELU's gradient magnifies that to 2e-3 of the movement.
+    assert_same_training(before, expected, saved, share=1e-2)
