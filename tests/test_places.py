@@ -112,8 +112,15 @@ def free_port():
 
 def torchrun(*arguments, port=None, env=None):
     return subprocess.Popen(
-        [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
-        + [f"--master-port={port or free_port()}", "--local-addr=127.0.0.1", *map(str, arguments)],
+        [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--master-addr=127.0.0.1",
+            f"--master-port={port or free_port()}",
+            "--local-addr=127.0.0.1",
+            *map(str, arguments),
+        ],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "DEVSHIM_BACKEND": "cpu"} | (env or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -1,0 +1,78 @@
+"""What it costs to start: the import, the ranks and their memory. Each figure comes from a new Python."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import psutil
+import torch
+import torch.distributed as dist
+from timing import report
+
+RANKS = 8
+
+
+def own_memory(rank):
+    dist.barrier()
+    memory = psutil.Process().memory_full_info().pss
+    dist.barrier()
+    return memory
+
+
+def torch_rank(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
+    torch.save(own_memory(rank), f"{folder}/{rank}")
+    dist.destroy_process_group()
+
+
+def launch_with_torch():
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(torch_rank, (folder,), RANKS)
+        return sum(torch.load(f"{folder}/{rank}") for rank in range(RANKS))
+
+
+def launch_with_devshim():
+    import devshim
+
+    def work(rank):
+        # The fork server and the ranks' parent count too.
+        parents = psutil.Process().parents()[:2] if rank == 0 else []
+        dist.barrier()
+        return sum(parent.memory_full_info().pss for parent in parents) + own_memory(rank)
+
+    return sum(devshim.spawn(work, nprocs=RANKS, backend="cpu"))
+
+
+def measured(*arguments):
+    options = {"capture_output": True, "check": True, "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}}
+    return json.loads(subprocess.run([sys.executable, *arguments], **options).stdout.splitlines()[-1])
+
+
+def importing():
+    code = "import time, torch; start = time.perf_counter(); import {}; print(time.perf_counter() - start)"
+    rounds = [{name: measured("-c", code.format(name)) for name in ("accelerate", "devshim")} for _ in range(5)]
+    report("`import`, after torch", {name: [each[name] for each in rounds] for name in rounds[0]}, 0.5)
+
+
+def spawning():
+    rounds = [(measured(__file__, "torch"), measured(__file__, "devshim")) for _ in range(3)]
+
+    def column(launch, figure):
+        theirs, ours = ([own[launch][figure] for own in side] for side in zip(*rounds))
+        return {"torch.multiprocessing": theirs, "devshim": ours}
+
+    report(f"`spawn` of {RANKS} ranks, the first", column(0, 0), 0.35)
+    report(f"`spawn` of {RANKS} ranks, a later one", column(1, 0), 0.08)
+    report(f"those {RANKS} ranks' memory", column(1, 1), 0.3, lambda size: f"{size / 2**20:.0f} MiB")
+
+
+if __name__ == "__main__":
+    figures = []
+    for _ in range(2):
+        start = time.perf_counter()
+        memory = launch_with_torch() if sys.argv[1] == "torch" else launch_with_devshim()
+        figures.append((time.perf_counter() - start, memory))
+    print(json.dumps(figures))

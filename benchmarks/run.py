@@ -1,0 +1,29 @@
+"""Runs devshim beside plain torch, DDP, Accelerate and Fabric, and prints a table of ratios."""
+
+import argparse
+import importlib.util
+import os
+
+import checkpoints
+import growth
+import launches
+import steps
+
+BENCHMARKS = [
+    *(steps.one_rank, steps.two_ranks, steps.metrics, steps.moving, steps.loading, steps.xla),
+    *(launches.importing, launches.spawning, checkpoints.files, growth.sizes, growth.worlds),
+]
+
+if __name__ == "__main__":
+    by_name = {benchmark.__name__: benchmark for benchmark in BENCHMARKS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(by_name)} (default: all that can run)")
+    names = parser.parse_args().names or [
+        name for name in by_name if name != "xla" or importlib.util.find_spec("torch_xla")
+    ]
+    if unknown := set(names) - set(by_name):
+        parser.error(f"unknown benchmarks: {', '.join(unknown)}")
+    os.environ.update(DEVSHIM_BACKEND="cpu", PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
+    print("| work | baseline | at most | median ratio (quartiles) |\n|---|---|---|---|")
+    for name in names:
+        by_name[name]()
