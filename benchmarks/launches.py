@@ -1,5 +1,7 @@
 """What it costs to start: the import, the ranks and their memory. Each figure comes from a new Python."""
 
+import compileall
+import importlib.util
 import json
 import os
 import subprocess
@@ -52,6 +54,7 @@ def measured(*arguments):
 
 
 def importing():
+    compileall.compile_dir(importlib.util.find_spec("devshim").submodule_search_locations[0], quiet=1)  # as pip does
     code = "import time, torch; start = time.perf_counter(); import {}; print(time.perf_counter() - start)"
     rounds = [{name: measured("-c", code.format(name)) for name in ("accelerate", "devshim")} for _ in range(5)]
     report("`import`, after torch", {name: [each[name] for each in rounds] for name in rounds[0]}, 0.5)

@@ -120,10 +120,14 @@ def moving():
 
 
 def loading():
-    data = DataLoader(TensorDataset(torch.randn(8192, 64), torch.arange(8192)), 32, shuffle=True)
-    batches = devshim.loader(data)
-    contenders = {"DataLoader": lambda: sum(1 for _ in data), "devshim": lambda: sum(1 for _ in batches)}
-    report("a pass through `loader`", interleaved(contenders, 1, 21), 1.15)
+    class Own(TensorDataset):
+        """As cheap as a dataset gets, but it might draw random numbers, so each batch is seeded."""
+
+    for kind, name in ((TensorDataset, "a `TensorDataset`"), (Own, "a user's own class")):
+        data = DataLoader(kind(torch.randn(8192, 64), torch.arange(8192)), 32, shuffle=True)
+        passes = {"DataLoader": data, "devshim": devshim.loader(data)}
+        contenders = {key: lambda each=each: sum(1 for _ in each) for key, each in passes.items()}
+        report(f"a pass through `loader`, over {name}", interleaved(contenders, 1, 21), 1.15)
 
 
 def xla():

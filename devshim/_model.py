@@ -23,6 +23,8 @@ from ._world import Session, current
 Module = TypeVar("Module", bound=nn.Module)
 
 _DENSE, _SPARSE = 1, 2
+# From this size on, copying a gradient into a bucket costs more than a collective of its own, in place.
+_OWN_BUCKET_BYTES = 1 << 21
 
 _never_reduced = WeakIdKeyDictionary()
 _seen_optimizers: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
@@ -84,9 +86,11 @@ def reduce_gradients(
     jobs = [
         _Job(session, [tensors[index] for index in bucket], how, by)
         for tensors, how, by in ((early, op, weight), (averaged, "mean", None), (counters, "max", None))
+        if tensors
         for bucket in cargo.buckets(tensors)
     ]
-    kinds = reduce_packets(session, Call("reduce_gradients()", details), jobs, own, _union)
+    note = own, weight if isinstance(weight, float) else None
+    kinds, total = reduce_packets(session, Call("reduce_gradients()", details), jobs, note, _merged)
     for job in jobs:
         job.write_back()
 
@@ -95,11 +99,10 @@ def reduce_gradients(
             parameter.grad = early[index] if is_small else _dense_gradient(parameter)
     if not is_small:
         dense = [p.grad for p, kind in zip(parameters, kinds) if kind & _DENSE and p.grad is not None]
-        pieces = [piece for gradient in dense for piece in _pieces(session, gradient)]
-        for bucket in cargo.buckets(pieces):
-            job = _Job(session, [pieces[index] for index in bucket], op, weight)
-            job.transmit()
-            job.write_back()
+        share = 1.0 if op == "sum" else 1 / session.size if weight is None else None
+        if isinstance(weight, float) and total is not None:
+            share = weight and weight / total
+        _reduce_dense(session, dense, op, weight, share)
     for parameter, gradient, kind in zip(parameters, sparse, kinds):
         if kind & _SPARSE:
             reduced = _reduce_sparse(session, parameter, gradient, op, weight)
@@ -110,18 +113,19 @@ class _Job(Packet):
     """Tensors that are reduced in place."""
 
     def __init__(self, session: Session, targets: list[torch.Tensor], op: str, weight: Weight) -> None:
-        ready = [as_real(tensor) for tensor in cargo.fetch(session, targets)]
-        if session.carrier.type != "cpu":  # so that a part of the model on the CPU shares its bucket's route
-            ready = [tensor.to(session.carrier) for tensor in ready]
-        super().__init__(session, ready, op, weight)
-        self._targets = targets
+        self._targets, carrier = targets, session.carrier
+        self._is_direct = all(t.device == carrier and not (t.is_complex() or t.requires_grad) for t in targets)
+        if not self._is_direct:  # a part of the model on the CPU shares its bucket's route
+            targets = [as_real(tensor).to(carrier) for tensor in cargo.fetch(session, targets)]
+        super().__init__(session, targets, op, weight)
 
     def write_back(self) -> None:
-        results = [like(result, target) for result, target in zip(self.results(weightless=0), self._targets)]
-        results = cargo.deliver(self._session, results, [target.device for target in self._targets])
+        results = self.results(weightless=0)
+        if not self._is_direct:
+            results = [like(result, target) for result, target in zip(results, self._targets)]
+            results = cargo.deliver(self._session, results, [target.device for target in self._targets])
         with torch.no_grad():
-            for target, result in zip(self._targets, results):
-                target.copy_(result)
+            torch._foreach_copy_(self._targets, results)
 
 
 def _parameters(model: Any) -> dict[str, torch.Tensor]:
@@ -147,8 +151,35 @@ def _running_statistics(model: Any) -> dict[str, torch.Tensor]:
     }
 
 
-def _union(flags: list[bytes]) -> bytes:
-    return functools.reduce(int.__or__, (int.from_bytes(own, "big") for own in flags)).to_bytes(len(flags[0]), "big")
+def _merged(notes: list[tuple[bytes, Any]]) -> tuple[bytes, float | None]:
+    """Which kinds of gradient each parameter has on any rank, and the total weight if every host knows its own."""
+    flags, weights = zip(*notes)
+    kinds = functools.reduce(int.__or__, (int.from_bytes(own, "big") for own in flags)).to_bytes(len(flags[0]), "big")
+    return kinds, None if None in weights else sum(weights)
+
+
+def _reduce_dense(
+    session: Session, gradients: list[torch.Tensor], op: str, weight: Weight, share: float | None
+) -> None:
+    """`share` is what this rank's gradients count for in the result, if the host knows that."""
+    small = []
+    for gradient in gradients:
+        is_own_bucket = gradient.nbytes >= _OWN_BUCKET_BYTES and gradient.dtype in (torch.float32, torch.float64)
+        if share is None or not is_own_bucket or session.backend.lazy or gradient.device != session.carrier:
+            small += _pieces(session, gradient)
+            continue
+        packed = gradient.detach().contiguous()
+        session.transport.all_reduce((packed.mul_(share) if share else packed.zero_()).view(-1), "sum")
+        if not gradient.is_contiguous():
+            gradient.detach().copy_(packed)
+    for bucket in cargo.buckets(small):
+        job = _Job(session, [small[index] for index in bucket], op, weight)
+        can_ride = job.flat.is_cpu and cargo.can_ride(session, job.flat.nbytes)
+        if can_ride:
+            reduce_packets(session, Call("reduce_gradients()"), [job], None, len)
+        else:
+            job.transmit()
+        job.write_back()
 
 
 def _dense_gradient(parameter: torch.Tensor) -> torch.Tensor:

@@ -79,8 +79,20 @@ class _Move:
         self.device, self.dtype = device, dtype
         self.done: dict[int, tuple[Any, Any]] = {}  # holding the original keeps its id from being reused
 
-    def nest(self, obj: Any) -> Any:
-        return _tree.map_leaves(self._leaf, obj, _moves_itself)
+    def nest(self, obj: Any, depth: int = 0) -> Any:
+        """Most batches hold plain tensors in plain containers, for which the general walk takes twice as long."""
+        kind = type(obj)
+        if kind is torch.Tensor and self.dtype is None and id(obj) not in self.done:
+            moved = obj.to(self.device)
+            self.done[id(obj)] = obj, moved
+            return moved
+        if kind in _NEVER_MOVED:
+            return obj
+        if kind not in _PLAIN_CONTAINERS or depth >= _tree.MAX_DEPTH:
+            return _tree.map_leaves(self._leaf, obj, _moves_itself, depth)
+        if kind is dict:
+            return {key: self.nest(value, depth + 1) for key, value in obj.items()}
+        return kind([self.nest(item, depth + 1) for item in obj])
 
     def _leaf(self, leaf: Any) -> Any:
         if type(leaf) in _NEVER_MOVED:

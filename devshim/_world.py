@@ -116,6 +116,7 @@ class _Thread(threading.local):
     session: Session | None = None
 
 
+_variables: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 _WARNED: set[str] = set()
 _thread = _Thread()
 _spawned: list[Session] = []  # the ranks in this process, for threads that they start
@@ -143,8 +144,9 @@ def _find() -> Session:
     key = (
         runtime,
         None if group is None else (id(group), group.rank(), group.size()),
-        os.environ.get("WORLD_SIZE"),
-        os.environ.get("DEVSHIM_BACKEND"),
+        # Every verb comes through here, and os.environ takes a microsecond to say that a name is missing.
+        _variables.get(b"WORLD_SIZE"),
+        _variables.get(b"DEVSHIM_BACKEND"),
     )
     if key in _found:
         return _found[key]

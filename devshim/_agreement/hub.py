@@ -138,9 +138,11 @@ class Hub:
                 boxes.setdefault(recipient, {})[sender] = letter
         common = boxes.pop(EVERYONE, {})
         # Rank 0 comes last: it may hold this thread, and exit as soon as it has its answer.
-        self._send([rank for rank in range(1, self._size) if rank not in boxes], number, common)
-        for rank in sorted(boxes.keys() | {0}, reverse=True):
-            self._send([rank], number, common | boxes.get(rank, {}))
+        special = boxes.keys() | common.keys() | {0}
+        self._send([rank for rank in range(self._size) if rank not in special], number, common)
+        for rank in sorted(special, reverse=True):
+            others = {sender: letter for sender, letter in common.items() if sender != rank}
+            self._send([rank], number, others | boxes.get(rank, {}))
 
     def _fail(self, number: int, verdict: DevshimError) -> None:
         self._rounds[number].verdict = verdict

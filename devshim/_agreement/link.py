@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import select
 import socket
 import time
 import weakref
@@ -69,6 +70,8 @@ class SocketLink(Link):
         self._absent = absent
         self._round = 0
         self._connection = _connect(address, rank)
+        self._poller = select.poll()  # `Connection.poll` would build a new one on every call
+        self._poller.register(self._connection, select.POLLIN)
         _OPEN.add(self)
 
     def exchange(self, call: Call, mail: dict[int, Any]) -> dict[int, Any]:
@@ -88,12 +91,14 @@ class SocketLink(Link):
         if isinstance(answer, DevshimError):
             raise answer
         self._absent = list  # every rank has connected
+        if EVERYONE in letters:  # the hub does not send a rank's own letter back
+            answer[self.rank] = letters[EVERYONE]
         return {sender: pickle.loads(letter) for sender, letter in answer.items()}
 
     def _await_answer(self, arrival: Arrival) -> dict[int, bytes] | DevshimError:
         deadline = time.monotonic() + self.timeout + _GRACE_SECONDS
         while True:
-            if self._connection.poll(0.5):
+            if self._poller.poll(500):
                 number, answer = pickle.loads(self._connection.recv_bytes())
                 if number == self._round:  # an interrupted call may have left its answer behind
                     return answer  # type: ignore[no-any-return]
@@ -141,5 +146,4 @@ def _close_in_child() -> None:
 
 
 _OPEN: weakref.WeakSet[SocketLink] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_in_child)
+os.register_at_fork(after_in_child=_close_in_child)

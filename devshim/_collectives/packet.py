@@ -62,7 +62,9 @@ class Packet:
         self.op = "sum" if self._is_mean else op
         dtype = working_dtype(session, tensors[0], op)
         place = tensors[0].device if tensors[0].is_cpu or session.size == 1 else session.carrier
-        pieces = [tensor.reshape(-1).to(place, dtype) for tensor in tensors]
+        pieces = [
+            t.flatten() if t.dtype is dtype and t.device == place else t.flatten().to(place, dtype) for t in tensors
+        ]
         if weight is not None:
             pieces.append(pieces[0].new_ones(1))  # becomes the total weight
         self.flat = torch.cat(pieces)
@@ -96,7 +98,7 @@ class Packet:
         elif self._is_mean:
             flat = flat.div_(self._session.size)
         pieces = flat.split_with_sizes([shape.numel() for shape in self._shapes])
-        return [piece.view(shape) for piece, shape in zip(pieces, self._shapes)]
+        return [piece if len(shape) == 1 else piece.view(shape) for piece, shape in zip(pieces, self._shapes)]
 
 
 def reduce_packets(

@@ -36,6 +36,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
             for index, argument in enumerate(args):
                 with explained(f"args[{index}], a {type(argument).__name__},"):
                     pickler.dump(argument)
+        self.mentions_optimizers = b"optim" in bytes(stream.getbuffer()[: 1 << 20])
         self.definitions = list(pickler.copied_definitions)
         pickler.dump(self.definitions)
         # A notebook's cells are in no file, and `inspect` and TorchScript need their text.

@@ -24,8 +24,13 @@ from .rank import Finished, Setup, Started, announce, stack_file
 _CAUSE_SECONDS = 2.0
 # How long ranks that have all finished get for their atexit functions and threads.
 _EXIT_SECONDS = 60.0
-# Every optimizer imports this, which takes each rank seconds. Once a launch has needed it, the server has it.
 _slow_imports: set[str] = set()
+
+
+def _preload_dynamo() -> None:
+    """Every optimizer imports it, which takes seconds. Where ranks need it, the server does that once for all."""
+    if not torch.accelerator.device_count():  # it might start CUDA
+        _slow_imports.add("torch._dynamo")
 
 
 class _Relay:
@@ -96,6 +101,8 @@ class Supervisor:
             self._lifeline, *self._controls = (stack.enter_context(ours) for ours, _ in pairs)
             lifeline, *controls = (handed_over.enter_context(theirs).fileno() for _, theirs in pairs)
             outputs = [relay.sink for relay in self._relays]
+            if "torch._dynamo" in sys.modules or self._job.mentions_optimizers:
+                _preload_dynamo()
             server.start_keeper(
                 self._plan, sorted(_slow_imports), [lifeline, self._job.file.fileno(), *outputs, *controls]
             )
@@ -145,8 +152,8 @@ class Supervisor:
             self._failures.append(message)
         elif isinstance(message, Finished):
             self._results[message.rank] = message.result
-            if message.imported_dynamo and not torch.accelerator.device_count():  # it might start CUDA
-                _slow_imports.add("torch._dynamo")
+            if message.imported_dynamo:
+                _preload_dynamo()
         else:
             seat = message.seat
             if not self._ranks and seat.size == seat.local_size:

@@ -108,7 +108,8 @@ class IndexedReader:
             return len(hand) == wanted
 
         has_more = deal()
-        iterator, is_finished = iter(inner), False
+        # Without workers, the iterator's own bookkeeping would cost as much as all that devshim adds.
+        iterator, is_finished = iter(inner) if source.workers else iter(inner)._dataset_fetcher, False
         try:
             while waiting:
                 if has_more and len(waiting) <= pass_.lookahead + 1:
@@ -116,9 +117,11 @@ class IndexedReader:
                 samples, seed = waiting.popleft()
                 if source.workers:
                     batch = next(iterator)
+                elif source.never_draws:
+                    batch = iterator.fetch(feed.popleft())
                 else:
                     with generators.reseeded(seed):
-                        batch = next(iterator)
+                        batch = iterator.fetch(feed.popleft())
                 yield samples, batch
             is_finished = True
             self._idle.append(inner)

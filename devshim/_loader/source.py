@@ -7,10 +7,21 @@ from collections.abc import Generator, Iterable, Sized
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, DistributedSampler, IterableDataset, Subset
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
 from .._agreement import Link
 from .._random import Borrowed, derive
+
+_STORED = (TensorDataset, torch.Tensor, list, tuple, range)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +84,7 @@ class Source:
         )
         self.workers: int = self.data.num_workers if is_loader else 0
         self.prefetch: int = self.workers and self.workers * self.data.prefetch_factor
+        self.never_draws = is_loader and data.collate_fn is default_collate and _is_stored(self.dataset)
         self.epochs_given: dict[int, int] = {}
 
     def facts(self) -> tuple[str, ...]:
@@ -134,6 +146,11 @@ def _length(data: object) -> int | None:
         return len(data) if isinstance(data, Sized) else None
     except (TypeError, NotImplementedError):  # a wrapper around something with no length
         return None
+
+
+def _is_stored(dataset: Any) -> bool:
+    """Whether reading a sample runs none of the user's code."""
+    return _is_stored(dataset.dataset) if type(dataset) is Subset else type(dataset) in _STORED
 
 
 def _outline(dataset: Any) -> str:
