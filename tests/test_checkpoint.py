@@ -127,6 +127,15 @@ def test_what_plain_torch_could_not_open_is_named_and_nothing_is_written(tmp_pat
     assert not os.listdir(tmp_path)
 
 
+def test_a_cycle_is_refused(tmp_path):
+    cycle, holder = [], Picky()
+    cycle.append(cycle)
+    holder.value = cycle
+    for value in (cycle, holder):
+        with pytest.raises(devshim.CheckpointError, match="cycle"):
+            devshim.save(value, tmp_path / "x.pt")
+
+
 def test_into_restores_in_place(tmp_path):
     saved, live, history = trained(0), trained(1), []
     devshim.save({**saved, "history": [1, 2], "best": {"loss": 0.5, "more": 1}, "unasked": 0}, tmp_path / "x.pt")

@@ -16,7 +16,7 @@ def parameter(gradient, size=1):
 
 
 @pairs
-@pytest.mark.parametrize("size", [1, 400_000])
+@pytest.mark.parametrize("size", [1, 400_000, 600_000])
 def test_missing_gradients_and_weights(ranks, size):
     def work(rank):
         results = []
@@ -39,13 +39,17 @@ def test_missing_gradients_and_weights(ranks, size):
 @on("cpu2")
 def test_gradients_larger_than_a_bucket(ranks):
     def work(rank):
-        own = [nn.Parameter(torch.zeros(3000, 2500)), nn.Parameter(torch.zeros(7, 3).T)]
+        own = [
+            nn.Parameter(torch.zeros(3000, 2500)),
+            nn.Parameter(torch.zeros(700, 900).T),
+            nn.Parameter(torch.zeros(7, 3)),
+        ]
         for each in own:
             each.grad = torch.arange(len(each))[:, None].expand_as(each) * (2.0 * rank)
         devshim.reduce_gradients(own)
         return [bool((each.grad == torch.arange(len(each))[:, None]).all()) for each in own]
 
-    assert ranks.run(work) == [[True, True]] * 2
+    assert ranks.run(work) == [[True] * 3] * 2
 
 
 @on("cpu1 cpu3")

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
-from worlds import World, each_kind, everywhere, on, script
+from worlds import World, each_kind, everywhere, on, python, script
 
 import devshim
 from devshim._launch import keeper
@@ -108,6 +108,16 @@ def test_ranks_take_over_the_callers_surroundings_on_every_launch(tmp_path, monk
         )
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_ranks_log_and_multiply_as_the_caller_set_up(tmp_path):
+    text = """
+        import logging, torch, devshim
+        logging.basicConfig(level=logging.INFO, format="logged %(message)s")
+        torch.set_float32_matmul_precision("high")
+        devshim.spawn(lambda rank: logging.info(torch.get_float32_matmul_precision()), backend="cpu")
+    """
+    assert "logged high\n" in python(script(tmp_path, text)).stderr
 
 
 def test_results_are_of_the_callers_own_classes_and_leave_them_alone():

@@ -47,7 +47,7 @@ class Hub:
     def __init__(
         self, size: int, public_host: str | None = None, locate: Callable[[list[int]], list[str]] | None = None
     ) -> None:
-        self._size, self._locate = size, locate
+        self.size, self._locate = size, locate
         self._listener, self.address = _listen(public_host, size)
         self._connections: dict[int, Connection] = {}
         self._rounds: dict[int, _Round] = {}
@@ -123,9 +123,9 @@ class Hub:
             self._send([rank], number, round_.verdict)
         elif self._ended or arrival[:2] != round_.first[:2]:
             self._fail(number, self._mismatch(round_))
-        elif len(round_.arrivals) == self._size:
+        elif len(round_.arrivals) == self.size:
             self._deliver(number, round_)
-        if len(round_.arrivals) == self._size:
+        if len(round_.arrivals) == self.size:
             del self._rounds[number]
 
     def _mismatch(self, round_: _Round) -> DevshimError:
@@ -139,7 +139,7 @@ class Hub:
         common = boxes.pop(EVERYONE, {})
         # Rank 0 comes last: it may hold this thread, and exit as soon as it has its answer.
         special = boxes.keys() | common.keys() | {0}
-        self._send([rank for rank in range(self._size) if rank not in special], number, common)
+        self._send([rank for rank in range(self.size) if rank not in special], number, common)
         for rank in sorted(special, reverse=True):
             others = {sender: letter for sender, letter in common.items() if sender != rank}
             self._send([rank], number, others | boxes.get(rank, {}))
@@ -161,7 +161,7 @@ class Hub:
             due = waited >= timeout or (waited >= NOTICE_SECONDS and not round_.noticed)
             if not due or round_.verdict or round_.first.name == FINISHED:
                 continue
-            missing = [rank for rank in range(self._size) if rank not in round_.arrivals]
+            missing = [rank for rank in range(self.size) if rank not in round_.arrivals]
             if waited >= timeout:
                 lines = [
                     f"{name_ranks(missing).capitalize()} did not arrive within {timeout:g} s. "

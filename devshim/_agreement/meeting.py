@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import ipaddress
 import json
 import os
 import socket
@@ -14,7 +13,7 @@ import torch.distributed as dist
 
 from .._backends import Backend, Seat
 from .._frames import user_line
-from .hub import Hub
+from . import hub
 from .link import SocketLink, silence
 from .messages import Address, Arrival, Call, mismatch
 
@@ -32,8 +31,11 @@ def meet_through_store(store: "dist.Store", seat: Seat, timeout: float) -> Socke
         address = _hold_hub(seat, _public_host(store, seat))
         store.set(_HUB_KEY, json.dumps(address))
         return SocketLink(address, 0, seat.size, absent)
-    deadline = time.monotonic() + timeout
-    while time.monotonic() < deadline:
+    began, is_noticed = time.monotonic(), False
+    while (waited := time.monotonic() - began) < timeout:
+        if waited >= hub.NOTICE_SECONDS and not is_noticed and seat.rank == 1:
+            is_noticed = True
+            print(f"devshim: rank 1 at {user_line()}: waiting for rank 0 for {waited:.0f} s", file=sys.stderr)
         # After a restart the store holds the last attempt's address, until rank 0 replaces it.
         with contextlib.suppress(OSError):
             if store.check([_HUB_KEY]):
@@ -62,9 +64,9 @@ def _absent_key() -> str:
 
 
 def _hold_hub(seat: Seat, public_host: str | None) -> Address:
-    hub, owner = Hub(seat.size, public_host), os.getpid()
-    atexit.register(lambda: hub.close() if os.getpid() == owner else None)
-    return hub.address
+    held, owner = hub.Hub(seat.size, public_host), os.getpid()
+    atexit.register(lambda: held.close() if os.getpid() == owner else None)
+    return held.address
 
 
 def _public_host(store: "dist.Store", seat: Seat) -> str | None:
@@ -74,6 +76,4 @@ def _public_host(store: "dist.Store", seat: Seat) -> str | None:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     host = store.host if isinstance(store, dist.TCPStore) else socket.gethostname()
-    if seat.local_size is None and ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0]).is_loopback:
-        return None
-    return host
+    return None if host in ("localhost", "::1") or host.startswith("127.") else host

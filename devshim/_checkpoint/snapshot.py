@@ -51,7 +51,10 @@ class _State:
 
 
 def with_states(obj: Any) -> Any:
-    return _tree.map_leaves(lambda leaf: _State(leaf) if is_stateful(leaf) else leaf, obj, is_stateful)
+    try:
+        return _tree.map_leaves(lambda leaf: _State(leaf) if is_stateful(leaf) else leaf, obj, is_stateful)
+    except _tree.NestError as error:
+        raise CheckpointError(f"{error} Nothing was written.") from None
 
 
 def storable(states: Any, session: Session) -> Any:
@@ -85,7 +88,8 @@ def _plain(value: Any, path: str, move: Callable[[torch.Tensor], Any], in_state:
         return _plain(item, _tree.child_path(path, key), move, in_state, depth + 1)
 
     kind = type(value)
-    _tree.check_depth(depth, value)
+    if depth > _tree.MAX_DEPTH:
+        raise _refusal(f"{path:.80}", "part of a cycle, or nested too deep", "Store a flatter nest")
     if kind is _State:
         return _plain(value.value, path, move, True, depth)
     if isinstance(value, torch.Tensor) and is_sharded(value):

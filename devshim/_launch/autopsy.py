@@ -29,7 +29,7 @@ def _user_line(stacks: str, thread: int | None) -> str | None:
     return None
 
 
-def where(rank: int, pid: int, thread: int, stacks: Path) -> str:
+def where(rank: int, pid: int, thread: int | None, stacks: Path) -> str:
     """Works whatever the rank is doing: the signal's handler needs neither Python nor its lock."""
     with contextlib.suppress(OSError, psutil.Error):
         if psutil.Process(pid).status() == psutil.STATUS_STOPPED:

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import dataclasses
 import faulthandler
 import functools
 import multiprocessing
@@ -15,51 +14,24 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 
 from .. import _backends
 from .._agreement import FINISHED, Call, SocketLink
-from .._backends import Plan, Seat
+from .._backends import Seat
 from .._check import check
 from .._pickling import dumps, explained
 from .._random import seed
 from .._world import Session, among_replicas, entered, settle
 from .failure import Failure
-from .job import Spans, Task, dumps_for_caller
+from .job import Task, dumps_for_caller
+from .setup import Setup
 
 # Asks a rank where it is. By default this signal is ignored, and programs hardly ever use it.
 WHERE_SIGNAL = signal.SIGURG
 _LINGER_SECONDS = 2.0
-
-
-@dataclasses.dataclass
-class Setup:
-    """What a rank takes over from its caller."""
-
-    plan: Plan
-    backend: str
-    seed: int
-    timeout: float
-    spans: Spans
-    threads: int
-    folder: str = dataclasses.field(default_factory=os.getcwd)
-    path: list[str] = dataclasses.field(default_factory=lambda: sys.path)
-    argv: list[str] = dataclasses.field(default_factory=lambda: sys.argv)
-    dtype: torch.dtype = dataclasses.field(default_factory=torch.get_default_dtype)
-    determinism: int = dataclasses.field(default_factory=torch.get_deterministic_debug_mode)
-    cudnn: tuple[bool, bool] = dataclasses.field(
-        default_factory=lambda: (torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic)
-    )
-
-    def apply(self) -> None:
-        os.chdir(self.folder)
-        sys.path[:], sys.argv = self.path, self.argv
-        os.environ.setdefault("OMP_NUM_THREADS", str(self.threads))
-        torch.set_num_threads(self.threads)
-        torch.set_default_dtype(self.dtype)
-        torch.set_deterministic_debug_mode(self.determinism)
-        torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = self.cudnn
+# Imports and a device's start are slow and uneven, so a short timeout does not apply to them.
+_START_SECONDS = 300.0
 
 
 class Started(NamedTuple):
@@ -117,10 +89,12 @@ class _Process:
             self._control.send(message)
 
     def _join(self, session: Session) -> SocketLink:
-        """Returns once all ranks have started, so that a slow import does not count as waiting."""
         self.send(Started(session.seat, threading.get_ident()))
         with self._receiving:
-            return SocketLink(self._control.recv(), session.rank, session.size)
+            link = SocketLink(self._control.recv(), session.rank, session.size)
+        link.timeout = max(session.timeout, _START_SECONDS)
+        link.meet(Call("the start of spawn()"))
+        return link
 
     def run_rank(self, seat: Seat) -> None:
         setup, definitions = self.setup, []

@@ -18,7 +18,8 @@ from .._errors import RankError
 from . import autopsy, keeper, server
 from .failure import Failure
 from .job import Job
-from .rank import Finished, Setup, Started, announce, stack_file
+from .rank import Finished, Started, announce, stack_file
+from .setup import Setup
 
 # How long a death may take to be reported, after it has broken another rank's connection.
 _CAUSE_SECONDS = 2.0
@@ -155,23 +156,29 @@ class Supervisor:
             if message.imported_dynamo:
                 _preload_dynamo()
         else:
-            seat = message.seat
-            if not self._ranks and seat.size == seat.local_size:
-                announce(seat.size, self._label)
-            self._ranks[seat.rank] = self._controls.index(control), message
-            if len(self._ranks) == seat.size > 1:
-                hub = self._stack.enter_context(contextlib.closing(Hub(seat.size, locate=self._locate)))
+            self._admit(control, message)
+
+    def _admit(self, control: Connection, started: Started) -> None:
+        seat, is_first = started.seat, not self._ranks
+        self._ranks[seat.rank] = self._controls.index(control), started
+        if is_first and seat.size == seat.local_size:
+            announce(seat.size, self._label)
+        if seat.size == seat.local_size and seat.size > 1:
+            if is_first:
+                self._hub = self._stack.enter_context(contextlib.closing(Hub(seat.size, locate=self._locate)))
                 self._stack.callback(self._end_ranks)  # before the hub closes, or they would complain of that
-                for process, _ in self._ranks.values():
-                    with contextlib.suppress(OSError):
-                        self._controls[process].send(hub.address)
+            with contextlib.suppress(OSError):
+                control.send(self._hub.address)
 
     def _stacks(self, process: int) -> Path:
         return Path(stack_file(self._folder, process))
 
     def _locate(self, ranks: list[int]) -> list[str]:
-        places = [(rank, *self._ranks[rank]) for rank in ranks[:8]]
-        return [autopsy.where(rank, self._pids[i], started.thread, self._stacks(i)) for rank, i, started in places]
+        lines = []
+        for rank in ranks[:8]:
+            process, started = self._ranks.get(rank, (rank * len(self._pids) // self._hub.size, None))
+            lines.append(autopsy.where(rank, self._pids[process], started and started.thread, self._stacks(process)))
+        return lines
 
     def _cause(self) -> BaseException:
         deadline = time.monotonic() + _CAUSE_SECONDS
