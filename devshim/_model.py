@@ -162,7 +162,7 @@ def _reduce_dense(
     session: Session, gradients: list[torch.Tensor], op: str, weight: Weight, share: float | None
 ) -> None:
     """`share` is what this rank's gradients count for in the result, if the host knows that."""
-    small = []
+    small: list[torch.Tensor] = []
     for gradient in gradients:
         is_own_bucket = gradient.nbytes >= _OWN_BUCKET_BYTES and gradient.dtype in (torch.float32, torch.float64)
         if share is None or not is_own_bucket or session.backend.lazy or gradient.device != session.carrier:
