@@ -44,7 +44,8 @@ def test_ci_runs_the_readmes_test_command():
 @pytest.mark.parametrize("page", ["launching", "data", "checkpoints", "migration"])
 def test_a_pages_code_runs(tmp_path, monkeypatch, page):
     monkeypatch.chdir(tmp_path)
-    assert "assert" in (code := "\n".join(blocks(f"docs/{page}.md")))
+    code = "\n".join(blocks(f"docs/{page}.md"))
+    assert "assert" in code
     exec(code, {"__name__": "__main__"})
 
 
