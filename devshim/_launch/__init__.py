@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
+from typing_extensions import Concatenate  # noqa: UP035 (Python 3.10's own takes no ellipsis)
 
 from .. import _backends
 from .._agreement import DEFAULT_TIMEOUT
@@ -18,7 +19,7 @@ R = TypeVar("R")
 
 
 def spawn(
-    fn: Callable[..., R],
+    fn: "Callable[Concatenate[int, ...], R]",
     args: Sequence[Any] = (),
     *,
     nprocs: int | None = None,

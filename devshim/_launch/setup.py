@@ -6,6 +6,7 @@ import importlib
 import logging
 import os
 import sys
+import warnings
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from .job import Spans
 
 
 def _matmul_precision() -> str:
-    with contextlib.suppress(RuntimeError):  # torch refuses to say, once it was set backend by backend
+    # torch 2.9 warns when it is asked, and any torch refuses to say once this was set backend by backend.
+    with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
+        warnings.simplefilter("ignore")
         return torch.get_float32_matmul_precision()
     return "highest"
 
