@@ -1,6 +1,7 @@
 import collections
 import copy
 import dataclasses
+import inspect
 import os
 import time
 from pathlib import Path
@@ -276,3 +277,69 @@ def test_a_newer_version_is_a_clear_error(tmp_path, key):
     devshim.save(state | {key: state[key].state_dict() | {"version": 99}}, tmp_path / "x.pt")
     with pytest.raises(devshim.CheckpointError, match=r"version 99.*Upgrade devshim"):
         devshim.load(tmp_path / "x.pt", into=state)
+
+
+@on("cpu1 xla1 cuda1")
+def test_views_of_one_tensor_keep_their_own_values(ranks, tmp_path):
+    def views(square):
+        return {"rows": list(square), "whole": square, "turned": square.T, "column": square[:, 1]}
+
+    square = torch.arange(9.0).view(3, 3)
+    ranks.run(lambda _: devshim.save(views(devshim.to_device(square)), tmp_path / "x.pt"))
+    assert_same(devshim.load(tmp_path / "x.pt"), views(square))
+
+
+class SignDescent(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    def step(self, closure):
+        closure()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data -= self.param_groups[0]["lr"] * parameter.grad.sign()
+
+
+TORCH_OPTIMIZERS = [kind for name, kind in inspect.getmembers(torch.optim, inspect.isclass) if name != "Optimizer"]
+
+
+@pytest.mark.parametrize("kind", [SignDescent, *TORCH_OPTIMIZERS])
+def test_every_optimizer_carries_on(tmp_path, kind):
+    def build():
+        model = nn.Embedding(3, 2, sparse=kind is torch.optim.SparseAdam)
+        return {"model": model, "optimizer": kind([model.weight])}
+
+    def step(model, optimizer):
+        def loss():
+            optimizer.zero_grad()
+            (value := model(torch.arange(3)).cosh().sum()).backward()
+            return value
+
+        optimizer.step(loss)
+        return model.weight
+
+    unbroken, resumed = build(), build()
+    step(**unbroken)
+    devshim.save(unbroken, tmp_path / "x.pt")
+    for _ in range(2):
+        devshim.load(tmp_path / "x.pt", into=resumed)
+    assert torch.equal(step(**resumed), step(**unbroken))
+
+
+def test_modules_that_take_their_shape_from_the_file(tmp_path):
+    def build():
+        model = nn.Sequential(nn.LazyLinear(3), torch.ao.quantization.PerChannelMinMaxObserver(1))
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    saved = build()
+    saved["model"](torch.randn(4, 2)).sum().backward()
+    saved["optimizer"].step()
+    devshim.save(saved, tmp_path / "x.pt")
+    assert_same(snapshot(devshim.load(tmp_path / "x.pt", into=build())), snapshot(saved))
+
+
+def test_an_expanded_tensor_is_refused_before_anything_changes(tmp_path):
+    devshim.save({"first": torch.ones(2), "wide": torch.ones(2)}, tmp_path / "x.pt")
+    into = {"first": torch.zeros(2), "wide": torch.zeros(1).expand(2)}
+    with pytest.raises(devshim.CheckpointError, match=r"into\['wide'\] was made by expand"):
+        devshim.load(tmp_path / "x.pt", into=into)
+    assert not into["first"].any()

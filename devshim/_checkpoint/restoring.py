@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .. import _tree
-from .._collectives.cargo import is_sharded
+from .._collectives.cargo import expanded_dimensions, is_sharded
 from .._errors import CheckpointError
 from .._random import Generators
 from .snapshot import is_stateful, plain_key, renamed
@@ -86,9 +86,8 @@ class _Plan:
         if not hasattr(live, "load_state_dict"):
             raise TypeError(f"{path} is a {type(live).__name__}, with no load_state_dict(). Add one, or leave it out.")
         if isinstance(live, nn.Module):
-            saved = _module_state(live, saved, path)
-            is_plain = type(live).load_state_dict is nn.Module.load_state_dict
-            if is_plain and all(map(torch.is_tensor, saved.values())):  # so it needs no copy to go back to
+            saved, is_sure_to_fit = _module_state(live, saved, path)
+            if is_sure_to_fit:  # so it needs no copy to go back to
                 self._checked.append(functools.partial(live.load_state_dict, saved))
                 return
         elif isinstance(live, torch.optim.Optimizer):
@@ -106,10 +105,11 @@ class _Plan:
             is_optimizer = isinstance(live, torch.optim.Optimizer)
             if not isinstance(live, Generators):  # an optimizer replaces its tensors, and never writes to them
                 undo.append((live, live.state_dict() if is_optimizer else copy.deepcopy(live.state_dict())))
+            options = [live.defaults.keys() & group for group in live.param_groups] if is_optimizer else []
             try:
                 live.load_state_dict(saved)
-                for group in live.param_groups if is_optimizer else ():
-                    _check_keys(live.defaults.keys(), group, f"the {type(live).__name__}'s parameter group")
+                for index, wanted in enumerate(options):  # after loading, which fills in what older files lack
+                    _check_keys(wanted, live.param_groups[index], f"the {type(live).__name__}'s parameter group")
             except Exception as error:
                 for owner, state in reversed(undo):
                     owner.load_state_dict(state)
@@ -141,10 +141,12 @@ def _check_tensor(live: torch.Tensor, saved: Any, path: str) -> None:
     if saved.is_meta or saved.layout != live.layout or not torch.can_cast(saved.dtype, live.dtype):
         kinds = [f"{tensor.dtype} ({tensor.layout}, on {tensor.device.type})" for tensor in (live, saved)]
         raise _Misfit(f"{path} is {kinds[0]}, and the file has {kinds[1]}")
+    if expanded_dimensions(live):
+        raise _Misfit(f"{path} was made by expand(), so it can't be written to unless it is a .clone() of that")
 
 
-def _module_state(module: nn.Module, saved: Any, path: str) -> Any:
-    """`saved`, under the names that the module uses, wrappers included."""
+def _module_state(module: nn.Module, saved: Any, path: str) -> tuple[Any, bool]:
+    """`saved`, under the names that the module uses, wrappers included, and whether loading it can't fail."""
     live = module.state_dict(keep_vars=True)
     _check_keys((), saved, path)
     if live.keys() != saved.keys():
@@ -153,10 +155,25 @@ def _module_state(module: nn.Module, saved: Any, path: str) -> Any:
         saved = renamed(saved, lambda key: wrapped.get(key, key))
     if extra := saved.keys() - live.keys():
         raise _Misfit(f"the file has {_listed(extra)}, for which {path} has no place")
+    is_sure_to_fit = type(module).load_state_dict is nn.Module.load_state_dict
+    owners = dict(module.named_modules(remove_duplicate=False))
     for key, value in live.items():
-        if isinstance(value, torch.Tensor):
+        if not isinstance(value, torch.Tensor):
+            is_sure_to_fit = False
+            continue
+        try:
             _check_tensor(value, saved[key], f"{path}.{plain_key(module, key)}")
-    return saved
+        except _Misfit:
+            if is_sharded(value) or not _adapts(owners.get(key.rpartition(".")[0], module)):
+                raise
+            is_sure_to_fit = False
+    return saved, is_sure_to_fit
+
+
+def _adapts(module: nn.Module) -> bool:
+    """Whether it may resize itself to fit what it loads, as a quantization observer does."""
+    has_own_loading = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+    return has_own_loading or bool(module._load_state_dict_pre_hooks)
 
 
 def _optimizer_state(optimizer: torch.optim.Optimizer, saved: Any, path: str) -> Any:
@@ -168,7 +185,7 @@ def _optimizer_state(optimizer: torch.optim.Optimizer, saved: Any, path: str) ->
     for live, group in zip(optimizer.param_groups, saved["param_groups"]):
         groups.append(group | {key: live[key] for key in _KERNEL_OPTIONS if key in live})
         for parameter, number in zip(live["params"], group["params"]):
-            for key, value in saved["state"].get(number, {}).items():
+            for key, value in ({} if nn.parameter.is_lazy(parameter) else saved["state"].get(number, {})).items():
                 if key in _MOMENTS and torch.is_tensor(value) and value.ndim and value.shape != parameter.shape:
                     has = f"{_described(parameter)}, and its {key} in the file is {_described(value)}"
                     raise _Misfit(f"parameter {number} of {path} is {has}")

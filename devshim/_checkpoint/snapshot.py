@@ -59,28 +59,34 @@ def with_states(obj: Any) -> Any:
 
 def storable(states: Any, session: Session) -> Any:
     """The result of `with_states` as plain values and CPU tensors, or a `CheckpointError` that names the value."""
-    away: dict[object, torch.Tensor] = {}
+    away: dict[int, torch.Tensor] = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
         if not (tensor.is_cpu or tensor.is_meta):
-            away.setdefault(_memory(tensor), tensor)
+            away[id(tensor)] = tensor
         return tensor
 
     def on_cpu(tensor: torch.Tensor) -> torch.Tensor:
         if not (tensor.is_cpu or tensor.is_meta):
-            return fetched[_memory(tensor)]
+            return fetched[id(tensor)]
         return tensor if tensor.is_leaf and not vars(tensor) else tensor.detach()
 
     _plain(states, "obj", note)
-    fetched = dict(zip(away, session.backend.download(list(away.values())))) if away else {}
+    fetched = dict(zip(away, _download_tied(list(away.values()), session))) if away else {}
     return _plain(states, "obj", on_cpu)
 
 
-def _memory(tensor: torch.Tensor) -> object:
-    """Equal for tied weights, which a state dict holds as separate objects."""
-    if tensor.layout is not torch.strided:
-        return id(tensor)
-    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+def _download_tied(tensors: list[torch.Tensor], session: Session) -> list[torch.Tensor]:
+    """Tied weights, which a state dict holds as separate objects, become one CPU tensor."""
+    copies = session.backend.download(tensors)
+    firsts: dict[object, torch.Tensor] = {}
+    for index, (tensor, copy) in enumerate(zip(tensors, copies)):
+        if tensor.layout is torch.strided:
+            # XLA reports the same storage, offset and strides for different views, so the values decide.
+            first = firsts.setdefault((tensor.untyped_storage()._cdata, tensor.shape, tensor.dtype), copy)
+            if first is not copy and torch.equal(first, copy):
+                copies[index] = first
+    return copies
 
 
 def _plain(value: Any, path: str, move: Callable[[torch.Tensor], Any], in_state: bool = False, depth: int = 0) -> Any:

@@ -86,3 +86,10 @@ def buckets(tensors: Sequence[torch.Tensor]) -> Iterator[list[int]]:
             bucket.append(index)
             held += size
         yield bucket
+
+
+def expanded_dimensions(tensor: torch.Tensor) -> list[int]:
+    """Those along which all entries are one place in memory. torch refuses to write to such a tensor."""
+    if torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided or not tensor.numel():
+        return []
+    return [dim for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride())) if size > 1 and not stride]
