@@ -47,7 +47,10 @@ def replicate(model: Module) -> Module:
         received = broadcast_from(session, Call("replicate()"), own, 0)
         for index, value in zip(bucket if session.rank else [], received):
             with torch.no_grad():
-                tensors[index].copy_(value)
+                target = tensors[index]
+                for dim in cargo.expanded_dimensions(target):
+                    target, value = target.narrow(dim, 0, 1), value.narrow(dim, 0, 1)
+                target.copy_(value)
     _watch_optimizers()
     _never_reduced.update((parameter, True) for parameter in model.parameters())
     return model
@@ -98,6 +101,7 @@ def reduce_gradients(
         if kinds[index] & _DENSE and own[index] != _DENSE:
             parameter.grad = early[index] if is_small else _dense_gradient(parameter)
     if not is_small:
+        _unshare_gradients(parameters)
         dense = [p.grad for p, kind in zip(parameters, kinds) if kind & _DENSE and p.grad is not None]
         share = 1.0 if op == "sum" else 1 / session.size if weight is None else None
         if isinstance(weight, float) and total is not None:
@@ -180,6 +184,14 @@ def _reduce_dense(
         else:
             job.transmit()
         job.write_back()
+
+
+def _unshare_gradients(parameters: list[torch.Tensor]) -> None:
+    """One tensor that is the gradient of two parameters would be reduced twice."""
+    owners: dict[int, torch.Tensor] = {}
+    for parameter in parameters:
+        if parameter.grad is not None and owners.setdefault(id(parameter.grad), parameter) is not parameter:
+            parameter.grad = parameter.grad.clone()
 
 
 def _dense_gradient(parameter: torch.Tensor) -> torch.Tensor:

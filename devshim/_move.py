@@ -1,6 +1,7 @@
 """`to_device`: nests are copied, and modules and optimizers move in place."""
 
 import copy
+import gc
 from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 _NEVER_MOVED = frozenset({str, bytes, int, float, bool, type(None)})
 _PLAIN_CONTAINERS = frozenset({dict, list, tuple})
+_inside_own_to: set[int] = set()  # a `.to` may be written with `to_device(self)`, which must not call it again
 
 
 def to_device(obj: T, device: torch.device | str | int | None = None, *, dtype: torch.dtype | None = None) -> T:
@@ -36,19 +38,28 @@ def to_device(obj: T, device: torch.device | str | int | None = None, *, dtype: 
 
 def start_upload(obj: T, backend: Backend, device: torch.device) -> Callable[[], T]:
     """Starts moving a batch in one transfer, and returns what hands it over."""
-    leaves = {id(leaf): leaf for _, leaf in _tree.flatten(obj, is_leaf=_moves_itself) if _is_plain_data(leaf)}
+    move = _Move(device, None)
+    leaves: dict[int, torch.Tensor] = {}
+
+    def start(leaf: Any) -> Any:
+        if _is_plain_data(leaf):
+            return leaves.setdefault(id(leaf), leaf)
+        return leaf.copy() if _tree.is_array(leaf) else move.nest(leaf)
+
+    # All of it is read now, since a stream may fill the same containers and buffers with its next batch.
+    started = _tree.map_leaves(start, obj, _moves_itself)
     hand_over = backend.upload(list(leaves.values()), device)
 
     def finish() -> T:
-        move = _Move(device, None)
-        move.done = {key: (leaf, moved) for (key, leaf), moved in zip(leaves.items(), hand_over())}
-        return move.nest(obj)  # type: ignore[no-any-return]
+        moved = dict(zip(leaves, hand_over()))
+        return _tree.map_leaves(lambda leaf: moved.get(id(leaf), leaf), started, _moves_itself)  # type: ignore[no-any-return]
 
     return finish
 
 
 def _is_plain_data(leaf: Any) -> bool:
-    return type(leaf) is torch.Tensor and leaf.is_cpu and leaf.layout is torch.strided and not leaf.requires_grad
+    is_dense = type(leaf) is torch.Tensor and leaf.is_cpu and leaf.layout is torch.strided
+    return is_dense and not (leaf.requires_grad or leaf.is_conj() or leaf.is_neg())
 
 
 def _parse_device(device: torch.device | str | int) -> torch.device:
@@ -69,9 +80,25 @@ def _parse_device(device: torch.device | str | int) -> torch.device:
 def _moves_itself(obj: Any) -> bool:
     """Whether `obj` has a `.to` of its own. A mapping's is passed over, since a tokenizer's output mutates."""
     kind = type(obj)
-    if kind in _PLAIN_CONTAINERS or not callable(getattr(kind, "to", None)):
+    if kind in _PLAIN_CONTAINERS or not callable(getattr(kind, "to", None)) or id(obj) in _inside_own_to:
         return False
     return not isinstance(obj, dict | UserDict) and not (isinstance(obj, Mapping) and hasattr(obj, "__setitem__"))
+
+
+def _call_own_to(obj: Any, device: torch.device) -> Any:
+    _inside_own_to.add(id(obj))
+    try:
+        return obj.to(device)
+    finally:
+        _inside_own_to.discard(id(obj))
+
+
+def _optimizers() -> list[torch.optim.Optimizer]:
+    """All that exist, since nothing leads from a parameter to its optimizer."""
+    kinds: list[type] = [torch.optim.Optimizer]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return [obj for obj in gc.get_referrers(*kinds) if type(obj) in kinds]
 
 
 class _Move:
@@ -112,9 +139,7 @@ class _Move:
 
     def _object(self, obj: Any) -> Any:
         if isinstance(obj, nn.Module):
-            for tensor in (*obj.parameters(), *obj.buffers()):
-                self._in_place(tensor)
-            obj.to(self.device)  # for what only the module knows: an RNN's flat weights, a metric's states
+            self._module(obj)
         elif isinstance(obj, torch.optim.Optimizer):
             self._optimizer(obj)
         elif isinstance(obj, PackedSequence):
@@ -126,7 +151,7 @@ class _Move:
 
     def _through_its_own_to(self, obj: Any) -> Any:
         duplicate = copy.copy(obj)  # some `.to` methods work in place
-        moved = duplicate.to(self.device)
+        moved = _call_own_to(duplicate, self.device)
         moved = duplicate if moved is None else moved
         if self.dtype is not None:  # its own `.to(dtype)` might convert integers too
             moved = self._cast(moved)
@@ -141,10 +166,20 @@ class _Move:
             return obj
         return _tree.map_leaves(cast, obj)
 
-    def _optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+    def _module(self, module: nn.Module) -> None:
+        devices = [(parameter, parameter.device) for parameter in module.parameters()]
+        for tensor in (*module.parameters(), *module.buffers()):
+            self._in_place(tensor)
+        if moved := {id(parameter) for parameter, before in devices if parameter.device != before}:
+            for optimizer in filter(lambda each: vars(each).get("state"), _optimizers()):
+                self._optimizer(optimizer, only=moved)  # Adagrad has state from the start, and any has after a load
+        if _moves_itself(module):  # for what only the module knows: an RNN's flat weights, a metric's states
+            _call_own_to(module, self.device)
+
+    def _optimizer(self, optimizer: torch.optim.Optimizer, only: set[int] | None = None) -> None:
         for group in optimizer.param_groups:
             step_stays = not (group.get("capturable") or group.get("fused"))
-            for parameter in group["params"]:
+            for parameter in (each for each in group["params"] if only is None or id(each) in only):
                 self._in_place(parameter)
                 state = optimizer.state.get(parameter, {})
                 for key, value in state.items():

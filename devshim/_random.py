@@ -61,6 +61,12 @@ class _Seeding:
 
     def __init__(self, shared: int, own: int) -> None:
         self.shared, self.own = shared, own
+        self.is_drawn = False  # by `spawn`, so the user's next run may have another
+
+
+def seed_rank(drawn: int) -> None:
+    seed(drawn)
+    current().notes["seeding"].is_drawn = True
 
 
 def main_seed(session: Session) -> int:
@@ -128,6 +134,25 @@ def seed_host(seed: int) -> None:
         numpy_random.seed(seed % 2**32)
 
 
+class _NumpyStream:
+    """Changes places with NumPy's global generator, which is a hundred times faster than copying its state."""
+
+    def __init__(self, numpy_random: Any) -> None:
+        self._module, self._tiny = numpy_random, numpy_random.SFC64(0)
+        self._bits, self._spare = numpy_random.MT19937(0), {"has_gauss": 0}
+
+    def swap(self) -> None:
+        module, bits = self._module, self._module.get_bit_generator()
+        # Normal numbers are drawn in pairs, and a new generator drops the spare. Only get_state() shows it, and
+        # that is quick with a tiny generator in place.
+        module.mtrand._rand._bit_generator = self._tiny
+        state = module.get_state(legacy=False)
+        module.set_bit_generator(self._bits)
+        if self._spare["has_gauss"]:
+            module.set_state(module.get_state(legacy=False) | self._spare)
+        self._bits, self._spare = bits, {"has_gauss": state["has_gauss"], "gauss": state["gauss"]}
+
+
 class Borrowed:
     """A stream of its own for code that draws from the host's global generators, or from `others`.
 
@@ -142,7 +167,7 @@ class Borrowed:
         self._keeps_going = True
         self._generators = [torch.default_generator, *others]
         numpy_random = _numpy_random()
-        self._bits = numpy_random and numpy_random.MT19937(0)
+        self._numpy = numpy_random and _NumpyStream(numpy_random)
 
     def reseeded(self, seed: int) -> "Borrowed":
         """Starts the stream again, for one block."""
@@ -152,10 +177,8 @@ class Borrowed:
     def __enter__(self) -> None:
         self._lock.acquire()
         self._outer = self._states()
-        if self._bits:
-            # Swapping NumPy's generator whole is a hundred times faster than copying its state.
-            self._outer_bits = _numpy_random().get_bit_generator()
-            _numpy_random().set_bit_generator(self._bits)
+        if self._numpy:
+            self._numpy.swap()
         if self._seed is None:
             self._restore(self._own)
             return
@@ -168,8 +191,8 @@ class Borrowed:
         if self._keeps_going:
             self._own: list[Any] = self._states()
         self._restore(self._outer)
-        if self._bits:
-            _numpy_random().set_bit_generator(self._outer_bits)
+        if self._numpy:
+            self._numpy.swap()
         self._lock.release()
 
     def _states(self) -> list[Any]:

@@ -116,3 +116,25 @@ def test_what_is_not_a_model_is_refused():
         devshim.reduce_gradients(torch.optim.SGD([nn.Parameter(torch.ones(1))]))
     with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
         devshim.replicate({})
+
+
+@on("cpu2")
+@pytest.mark.parametrize("size", [1, 600_000])
+def test_one_tensor_as_two_gradients_is_summed_once(ranks, size):
+    def work(_):
+        first, second = parameter(1.0, size), parameter(None, size)
+        second.grad = first.grad
+        devshim.reduce_gradients([first, second], "sum")
+        return first.grad.unique().tolist(), second.grad.unique().tolist()
+
+    assert ranks.run(work) == [([2], [2])] * 2
+
+
+@on("cpu2")
+def test_replicate_takes_an_expanded_buffer(ranks):
+    def work(rank):
+        model = nn.Module()
+        model.register_buffer("rows", (torch.arange(2) + rank).expand(3, 2))
+        return devshim.replicate(model).rows.tolist()
+
+    assert ranks.run(work) == [[[0, 1]] * 3] * 2

@@ -39,6 +39,10 @@ class Ragged:
             yield [order.pop() for _ in range(min(random.randint(1, self.most), len(order)))]
 
 
+class OwnShare(list):
+    num_replicas = 3
+
+
 class Draws(td.Dataset):
     def __len__(self):
         return 8
@@ -289,6 +293,7 @@ def test_leaving_early_leaves_no_worker_or_thread(dataset, persistent):
         (lambda: devshim.loader(DataLoader(Stream(9))), ValueError, "shard=True"),
         (lambda: devshim.loader([torch.ones(3)]), ValueError, "shard=False"),
         (lambda: devshim.loader(type("Own", (DataLoader,), {})(range(9), 3)), ValueError, "this Own"),
+        (lambda: devshim.loader(DataLoader(range(9), 3, sampler=OwnShare())), ValueError, "shard=False"),
         (lambda: devshim.loader(DataLoader(range(9), 3, in_order=False)), ValueError, "in_order"),
         (lambda: devshim.loader(build("sequential", 9, 3)), TypeError, "Pass a DataLoader"),
         (lambda: devshim.loader(Draws()), TypeError, "Pass a DataLoader"),

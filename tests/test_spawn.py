@@ -120,6 +120,54 @@ def test_ranks_log_and_multiply_as_the_caller_set_up(tmp_path):
     assert "logged high\n" in python(script(tmp_path, text)).stderr
 
 
+def test_imported_random_functions_follow_the_seed():
+    shuffle, draw, rand, generator = random.shuffle, random.random, np.random.rand, torch.default_generator
+
+    def work(_):
+        devshim.seed(3)
+        shuffle(order := list(range(9)))
+        return order, draw(), rand(), torch.rand((), generator=generator).item()
+
+    assert CPU1.spawn(work) == [work(0)]
+
+
+def test_decorated_definitions_in_the_main_script(tmp_path):
+    text = """
+        import functools, torch, devshim
+
+        @functools.cache
+        def factorial(n): return n * factorial(n - 1) if n else 1
+
+        @functools.singledispatch
+        def total(value): return value
+        total.register(list, lambda values: sum(map(total, values)))
+
+        class Config:
+            @functools.cached_property
+            def width(self): return factorial(3)
+
+        print(devshim.spawn(lambda rank: total([1, [Config().width]]), backend="cpu"))
+
+        @torch.compile
+        def compiled(x): return x
+
+        @torch.jit.script
+        def scripted(x): return x
+
+        def step(): compiled(0)
+
+        for fn in (lambda rank: step(), lambda rank: scripted(0)):
+            try:
+                devshim.spawn(fn, backend="cpu")
+            except TypeError as error:
+                print(error)
+    """
+    result, compiled, scripted = python(script(tmp_path, text)).stdout.splitlines()
+    assert result == "[7]"
+    assert compiled.startswith("compiled, a function that step() uses") and "call torch.compile" in compiled
+    assert scripted.startswith("scripted, a ScriptFunction")
+
+
 def test_results_are_of_the_callers_own_classes_and_leave_them_alone():
     @dataclasses.dataclass
     class Sample:
@@ -197,7 +245,7 @@ def test_what_cannot_be_pickled_is_named():
     with socket.socket() as unpicklable:
         with pytest.raises(TypeError, match=r"args\[1\], a socket, can't be pickled"):
             CPU1.spawn(lambda *_: None, 0, unpicklable)
-        with pytest.raises(TypeError, match="fn, or a variable that it uses"):
+        with pytest.raises(TypeError, match=r"unpicklable, a socket that <lambda>\(\) uses, can't"):
             CPU1.spawn(lambda _: unpicklable)
     with pytest.raises(TypeError, match="result can't be pickled"):
         CPU1.spawn(lambda _: (n for n in ()))

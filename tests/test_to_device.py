@@ -130,6 +130,16 @@ def test_an_object_with_its_own_to():
     assert box.values.is_cpu
 
 
+def test_a_to_that_is_written_with_to_device():
+    class Moving:
+        def to(self, device):
+            return devshim.to_device(self, device)
+
+    record = dataclasses.make_dataclass("Record", ["values"], bases=(Moving,))(torch.ones(1))
+    layer = type("Layer", (Moving, nn.Linear), {})(1, 1)
+    assert record.to("meta").values.is_meta and record.values.is_cpu and layer.to("meta").weight.is_meta
+
+
 def test_dtype_converts_floats_only():
     moved = devshim.to_device([torch.ones(1), torch.tensor(1), torch.tensor(True)], dtype=torch.bfloat16)
     assert [tensor.dtype for tensor in moved] == [torch.bfloat16, torch.int64, torch.bool]
@@ -159,12 +169,14 @@ def test_an_optimizer_built_before_the_move_trains_tied_weights(device):
 
 
 @computing_device
-def test_adam_carries_on_with_its_moments(device):
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adagrad])
+@pytest.mark.parametrize("is_named", [True, False])
+def test_an_optimizer_carries_on_with_its_state(device, kind, is_named):
     def two_steps(model, move):
-        optimizer, x = torch.optim.Adam(model.parameters(), lr=0.1), torch.tensor([1.0, -2.0])
+        optimizer, x = kind(model.parameters(), lr=0.1), torch.tensor([1.0, -2.0])
         for step in range(2):
             if step and move:
-                model, optimizer, x = devshim.to_device((model, optimizer, x), device)
+                x, _ = devshim.to_device((x, optimizer if is_named else model), device)
             optimizer.zero_grad()
             (model(x) ** 2).backward()
             optimizer.step()

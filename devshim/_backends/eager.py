@@ -126,8 +126,8 @@ class EagerBackend:
             return lambda: moved
         stream = self._copy_streams.get(device) or self._copy_streams.setdefault(device, torch.Stream(device))
         with torch.accelerator.device_index(device.index):
-            # Pinning copies, so a dataset may reuse its buffers. The pinned allocator waits for the transfer.
-            pinned = [tensor.pin_memory() for tensor in tensors]
+            # pin_memory() would refuse an expanded tensor. The pinned allocator waits for the transfer.
+            pinned = [t if t.is_pinned() else torch.empty_like(t, pin_memory=True).copy_(t) for t in tensors]
             with stream:
                 moved = [tensor.to(device, non_blocking=True) for tensor in pinned]
             copied = stream.record_event()
@@ -153,6 +153,7 @@ class EagerBackend:
 
     def set_random_state(self, seat: Seat, state: Any) -> None:
         if self._accelerated:
+            self.random_state(self.device(seat))  # starts the runtime, which would apply a waiting seed last
             torch.get_device_module(self.name).set_rng_state(state, self.device(seat))
 
     def has_bfloat16(self, device: torch.device) -> bool:

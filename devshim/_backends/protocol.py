@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 # Every rank's descriptors travel in one message, which holds 253 of them.
 MAX_PROCESSES = 128
+FOLDS: dict[str, Any] = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum, "prod": torch.mul}
 
 
 class Seat(NamedTuple):

@@ -2,13 +2,10 @@
 
 import os
 import sys
-from typing import Any
 
 import torch
 
-from .protocol import Backend, Peers
-
-_FOLDS: dict[str, Any] = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum, "prod": torch.mul}
+from .protocol import FOLDS, Backend, Peers
 
 
 def replica_thread_settings(threads: int) -> dict[str, str | None]:
@@ -30,7 +27,7 @@ class XlaTransport:
             # There, XLA's all-reduce deadlocks unless all replicas compile the same graph, one at a time.
             result, *others = self._gather(flat)
             for other in others:
-                result = _FOLDS[op](result, other)
+                result = FOLDS[op](result, other)
         else:
             # Replicas with uneven batches run different graphs, so the layout is pinned.
             result = self._xm.all_reduce("mul" if op == "prod" else op, flat, groups=self._groups, pin_layout=True)

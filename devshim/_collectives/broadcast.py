@@ -8,7 +8,7 @@ import torch
 
 from .._agreement import Call
 from .._errors import whole_number
-from .._pickling import Pickler, explained
+from .._pickling import Pickler, explained, loads_with
 from .._world import Session, current
 from . import cargo
 
@@ -76,8 +76,7 @@ def broadcast_from(session: Session, call: Call, value: T, source: int) -> T:
         tensor = arrived[index].to(session.device) if label.on_device else arrived[index]
         kind = torch.nn.Parameter if label.is_parameter else torch.Tensor.requires_grad_
         arrived[index] = kind(tensor, label.requires_grad)
-    reader = type("Reader", (pickle.Unpickler,), {"persistent_load": staticmethod(arrived.__getitem__)})
-    return reader(io.BytesIO(skeleton)).load()  # type: ignore[no-any-return]
+    return loads_with(skeleton, arrived)  # type: ignore[no-any-return]
 
 
 def _take_apart(session: Session, value: Any) -> tuple[tuple[bytes, bytes], list[torch.Tensor]]:

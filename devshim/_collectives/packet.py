@@ -9,18 +9,12 @@ import torch
 
 from .. import _tree
 from .._agreement import Call
+from .._backends.protocol import FOLDS
 from .._pickling import tensor_from
 from .._world import Session
 from . import cargo
 
 Weight = float | torch.Tensor | None
-
-_FOLDS: dict[str, Callable[..., torch.Tensor]] = {
-    "sum": torch.add,
-    "min": torch.minimum,
-    "max": torch.maximum,
-    "prod": torch.mul,
-}
 
 
 def checked_weight(weight: Any, op: str) -> Weight:
@@ -115,7 +109,7 @@ def reduce_packets(
         folded = []
         for packet, memories in zip(riders, zip(*loads)):
             first, *others = (tensor_from(memory, packet.flat.dtype) for memory in memories)
-            fold = functools.partial(_FOLDS[packet.op], out=first)
+            fold = functools.partial(FOLDS[packet.op], out=first)
             for other in others:
                 fold(first, other)
             folded.append(memories[0])

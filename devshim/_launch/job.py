@@ -1,6 +1,7 @@
 """Carries the function and its arguments to the ranks, and their results back."""
 
 import contextlib
+import inspect
 import io
 import linecache
 import mmap
@@ -8,6 +9,7 @@ import os
 import pickle
 import sys
 import tempfile
+import types
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
@@ -15,7 +17,7 @@ from typing import Any
 
 import cloudpickle
 
-from .._pickling import Pickler, explained
+from .._pickling import Pickler, explained, loads_with
 
 _ALIGNMENT = 64
 
@@ -31,7 +33,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
         pickler = Pickler(stream, same_program=False, buffer_callback=buffers.append)
         pickler.dump(len(args))
         with _copying_module_if_needed(getattr(fn, "func", fn)):
-            with explained("fn, or a variable that it uses,"):
+            with explained(lambda: _blame(fn, pickler) or "fn, or a variable that it uses,"):
                 pickler.dump(fn)
             for index, argument in enumerate(args):
                 with explained(f"args[{index}], a {type(argument).__name__},"):
@@ -55,8 +57,23 @@ class Job(contextlib.AbstractContextManager["Job"]):
 
     def loads(self, data: bytes) -> Any:
         """Reads what `dumps_for_caller` wrote."""
-        reader = type("Reader", (pickle.Unpickler,), {"persistent_load": staticmethod(self.definitions.__getitem__)})
-        return reader(io.BytesIO(data)).load()
+        return loads_with(data, self.definitions)
+
+
+def _blame(fn: Any, pickler: Pickler) -> str | None:
+    """Names the innermost of the user's variables that `fn` reaches and that can't be pickled."""
+    modules = "__main__", getattr(fn, "__module__", None)
+    for function in reversed(pickler.copied_definitions):
+        if not isinstance(function, types.FunctionType) or function.__globals__.get("__name__") not in modules:
+            continue
+        with contextlib.suppress(ValueError):  # a closure's variable with no value yet
+            used = inspect.getclosurevars(function)
+            for name, value in {**used.globals, **used.nonlocals}.items():
+                try:
+                    Pickler(io.BytesIO(), same_program=False, buffer_callback=lambda _: None).dump(value)
+                except Exception:
+                    return f"{name}, a {type(value).__name__} that {function.__name__}() uses,"
+    return None
 
 
 @contextlib.contextmanager

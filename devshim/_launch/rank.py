@@ -21,7 +21,7 @@ from .._agreement import FINISHED, Call, SocketLink
 from .._backends import Seat
 from .._check import check
 from .._pickling import dumps, explained
-from .._random import seed
+from .._random import seed_rank
 from .._world import Session, among_replicas, entered, settle
 from .failure import Failure
 from .job import Task, dumps_for_caller
@@ -54,7 +54,7 @@ def announce(size: int, label: str) -> None:
 
 
 def _call(session: Session, fn: Callable[..., Any], args: Sequence[Any], shared_seed: int) -> Any:
-    seed(shared_seed)
+    seed_rank(shared_seed)
     if os.environ.get("DEVSHIM_CHECK", "").strip().lower() in ("", "0", "false", "no", "off"):
         return fn(session.rank, *args)
     with check():

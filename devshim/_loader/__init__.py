@@ -71,6 +71,8 @@ class Batches:
         self._reader = IndexedReader(source) if source.has_indices else StreamReader(source, self._is_split)
         seed = source.generators[0].initial_seed() if source.generators else main_seed(self._home)
         self._position, self._aside = _Position(seed), _Position(seed)
+        seeding = self._home.notes.get("seeding")
+        self._has_drawn_seed = seeding is not None and seeding.is_drawn and seeding.shared == seed
         self._is_resuming = False
         self._check(self._home)
         self._carry_on_from_earlier_wrapping()
@@ -89,7 +91,8 @@ class Batches:
 
     def _check(self, session: Session) -> None:
         source, ranks = self._source, session.size
-        if ranks > 1 and self._shard is None and not (source.has_indices or source.is_distributed):
+        is_clear = source.is_distributed or (source.has_indices and not source.may_split_itself)
+        if ranks > 1 and self._shard is None and not is_clear:
             raise ValueError(
                 f"devshim can't tell whether this {type(source.data).__name__} gives all {ranks} ranks the same "
                 "batches. Pass shard=True to split each batch among them, or shard=False if each has its own data."
@@ -122,8 +125,7 @@ class Batches:
         """The next pass carries on at the next unseen sample, on any world size."""
         check_version(state, STATE_VERSION, "loader")
         fields = {field.name: state[field.name] for field in dataclasses.fields(_Position)}
-        seeding = self._home.notes.get("seeding")
-        if self._home.rank and not self._is_split and self._position.seed != getattr(seeding, "shared", None):
+        if self._home.rank and not self._is_split and not self._has_drawn_seed:
             del fields["seed"]  # this rank's own data has a seed of its own, and the file holds rank 0's
         vars(self._position).update(fields)
         self._is_resuming = self._position.inside is not None
@@ -182,23 +184,20 @@ class Batches:
             self._is_resuming = False
         else:
             position.begun += 1
+            inside["sets_epoch"] = source.leaves_epoch_to_us()
             # A DataLoader draws one number here. Doing so too keeps later draws equal to the plain loop's.
             if source.samplers:
                 torch.empty((), dtype=torch.int64).random_(generator=source.data.generator)
-        pass_ = Pass(position.seed, inside["number"], link, session.rank, lookahead)
+        pass_ = Pass(position.seed, inside["number"], link, session.rank, lookahead, bool(inside.get("sets_epoch")))
         if self._is_split:
             if owed := position.owed:
                 rest = dataclasses.replace(pass_, number=owed["number"], skip_samples=owed["samples"])
                 pass_ = dataclasses.replace(pass_, owed=rest)
             return dataclasses.replace(pass_, skip_samples=inside["samples"]), inside
-        if (
-            source.is_distributed and source.has_indices and source.regular
-        ):  # it takes turns over one order, so any world can carry on
-            samples = inside["samples"] * inside["ranks"] // session.size
-            return dataclasses.replace(pass_, skip_samples=samples), inside | {
-                "samples": samples,
-                "ranks": session.size,
-            }
+        if source.is_distributed and source.has_indices and source.regular:
+            # Its ranks take turns over one order, so any world can carry on.
+            inside = inside | {"samples": inside["samples"] * inside["ranks"] // session.size, "ranks": session.size}
+            return dataclasses.replace(pass_, skip_samples=inside["samples"]), inside
         return dataclasses.replace(pass_, skip_steps=inside["steps"]), inside
 
     def _on_device(self, batches: Iterator[tuple[int, Any]], session: Session) -> Iterator[tuple[int, Any]]:

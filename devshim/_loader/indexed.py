@@ -10,7 +10,7 @@ import torch
 from .._agreement import Call
 from .._random import Borrowed, seed_host
 from . import steps
-from .source import Pass, Source, TooFewLeft, drawing, stop_workers
+from .source import Pass, Source, TooFewLeft, drawing, epoch_of, stop_workers
 
 _STEPS_A_DEAL = 32
 
@@ -55,7 +55,7 @@ class IndexedReader:
     def _draw_ahead(self, pass_: Pass) -> tuple[list[Any], Iterator[Any]]:
         """The order, kept so that asking for the length never runs the user's sampler a second time."""
         sampler, generators = self._source.samplers[0], self._source.borrowed(pass_)
-        key = pass_.order_seed(), [getattr(each, "epoch", None) for each in self._source.samplers]
+        key = pass_.order_seed(), list(map(epoch_of, self._source.samplers))
         if self._drawn[0] != key:
             rest = drawing(_copies(sampler), generators, _STEPS_A_DEAL)
             self._drawn = key, list(itertools.islice(rest, 2 * len(sampler) + 1)), rest

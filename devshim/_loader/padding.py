@@ -28,7 +28,7 @@ class Padding:
     def __init__(self, fills: Any, buckets: Iterable[int] | None = None) -> None:
         given = [(path, fill) for path, fill in _tree.flatten(fills, "pad") if fill is not None]
         for path, fill in given:
-            if not isinstance(fill, Real) or isinstance(fills, bool):
+            if not isinstance(fill, Real) or fills is True:
                 raise TypeError(f"{path} is {fill!r}. Give a number to fill each field with, {_EXAMPLES}.")
         if not given:
             raise ValueError(f"pad is {fills!r}, which pads nothing. Give each field's fill value, {_EXAMPLES}.")

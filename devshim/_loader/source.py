@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+import operator
 from collections.abc import Generator, Iterable, Sized
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from .. import _tree
 from .._agreement import Link
 from .._random import Borrowed, derive
 
@@ -33,6 +35,7 @@ class Pass:
     link: Link
     own_rank: int  # this rank's number in the world, whether or not it shares the data
     lookahead: int = 0  # the most batches that any rank's workers ask for ahead of the loop
+    sets_epoch: bool = False  # whatever the user has set since: a resumed pass needs the order that it began with
     skip_samples: int = 0
     skip_steps: int = 0
     owed: "Pass | None" = None  # the end of an earlier pass, which was too short for a step of its own
@@ -71,6 +74,7 @@ class Source:
         held = [getattr(owner, "generator", None) for owner in (data, *self.samplers)]
         self.generators = list({id(g): g for g in held if isinstance(g, torch.Generator)}.values())
         self.is_distributed = any(isinstance(sampler, DistributedSampler) for sampler in self.samplers)
+        self.may_split_itself = any(getattr(sampler, "num_replicas", 1) not in (1, None) for sampler in self.samplers)
         is_stream = isinstance(self.dataset, IterableDataset)
         is_batched = type(data) is DataLoader and (
             self.data.batch_sampler is not None or isinstance(self.data.sampler, BatchSampler)
@@ -103,18 +107,32 @@ class Source:
 
     def borrowed(self, pass_: Pass) -> Borrowed:
         """The generators for this pass's order. It also tells whatever has `set_epoch`, unless the user does."""
-        for owner in self.samplers if self.has_indices else [*self.samplers, self.dataset]:
-            given = self.epochs_given.get(id(owner), 0)
-            if hasattr(owner, "set_epoch") and getattr(owner, "epoch", given) == given:
+        for owner in self._with_epochs():
+            if pass_.sets_epoch or self._is_as_we_left_it(owner):
                 owner.set_epoch(pass_.number)
                 self.epochs_given[id(owner)] = pass_.number
         return Borrowed(pass_.order_seed(), self.generators)
+
+    def leaves_epoch_to_us(self) -> bool:
+        return all(map(self._is_as_we_left_it, self._with_epochs())) and bool(self._with_epochs())
+
+    def _with_epochs(self) -> list[Any]:
+        owners = self.samplers if self.has_indices else [*self.samplers, self.dataset]
+        return [owner for owner in owners if hasattr(owner, "set_epoch")]
+
+    def _is_as_we_left_it(self, owner: Any) -> bool:
+        return bool(epoch_of(owner) == self.epochs_given.get(id(owner), 0))
 
     def variant(self, **settings: Any) -> Any:
         """The user's DataLoader with other settings. Its own `__setattr__` refuses them."""
         loader = copy.copy(self.data)
         vars(loader).update(settings, _iterator=None)
         return loader
+
+
+def epoch_of(owner: Any) -> Any:
+    """What `set_epoch` last got, or None where that can't be read."""
+    return getattr(owner, "epoch", getattr(owner, "_epoch", None))
 
 
 def drawing(items: Iterable[Any], generators: Borrowed, at_once: int = 1) -> Generator[Any, None, None]:
@@ -156,10 +174,13 @@ def _is_stored(dataset: Any) -> bool:
 def _outline(dataset: Any) -> str:
     if isinstance(dataset, Subset):
         indices = dataset.indices.tolist() if hasattr(dataset.indices, "tolist") else dataset.indices
-        digest = hash(tuple(map(int, indices))) % 16**8
-        return (
-            f"a Subset of {len(indices)} ({[*map(int, indices[:3])]}..., #{digest:08x}) of {_outline(dataset.dataset)}"
-        )
+        try:
+            keys: tuple[Any, ...] = tuple(map(operator.index, indices))
+            digest = hash(keys)
+        except TypeError:  # such as strings, whose hashes differ between processes
+            keys = tuple(key for _, key in _tree.flatten(list(indices)) if isinstance(key, str | int))
+            digest = derive(keys)
+        return f"a Subset of {len(indices)} ({[*keys[:3]]}..., #{digest % 16**8:08x}) of {_outline(dataset.dataset)}"
     if isinstance(dataset, ConcatDataset):
         return " + ".join(map(_outline, dataset.datasets))
     return "a stream" if _length(dataset) is None else f"length {len(dataset)}"

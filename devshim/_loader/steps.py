@@ -1,5 +1,6 @@
 """The arithmetic of sharing batches among ranks. A batch here is a list of samples, or `Rows`."""
 
+import copy
 import functools
 import itertools
 import operator
@@ -59,6 +60,10 @@ def _is_column(leaf: Any) -> bool:
     return (torch.is_tensor(leaf) or _tree.is_array(leaf)) and leaf.ndim > 0
 
 
+def _copy_column(leaf: Any) -> Any:
+    return leaf.clone() if torch.is_tensor(leaf) else copy.copy(leaf) if _is_column(leaf) else leaf
+
+
 class Rows:
     """A collated batch, cut and joined along dimension 0 of its tensors, arrays and lists of plain values."""
 
@@ -72,6 +77,11 @@ class Rows:
                 "Give every field one row a sample, or pass a plain DataLoader, which is split before collating."
             )
         self._length = max(lengths.values())
+
+    @staticmethod
+    def copied(batch: Any) -> "Rows":
+        """Steps are put together a batch ahead, and a stream may reuse its containers and buffers."""
+        return Rows(_tree.map_leaves(_copy_column, batch, _is_column))
 
     def __len__(self) -> int:
         return self._length

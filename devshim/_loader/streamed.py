@@ -2,33 +2,45 @@
 
 import contextlib
 import itertools
+import pickle
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from torch.utils.data import BatchSampler
+import torch
 
+from .. import _tree
 from .._agreement import Call
+from .._pickling import dumps
 from .._random import Borrowed
 from . import steps
 from .source import Pass, Source, TooFewLeft, drawing
 
 
+def _packed(samples: list[Any]) -> bytes:
+    """A worker would send each tensor as an open file, and a large batch has more than a process may hold."""
+    # A view is copied, or its whole storage would go along.
+    return dumps(_tree.map_leaves(lambda leaf: leaf.clone() if torch.is_tensor(leaf) else leaf, samples), "A sample")
+
+
 class StreamReader:
     def __init__(self, source: Source, is_split: bool) -> None:
         self._source, self._is_split = source, is_split
-        self._uncollated: dict[int, Any] = {}  # by world size, and kept for their persistent workers
+        if is_split and source.has_samples:  # made once, for its persistent workers
+            self._uncollated = source.variant(collate_fn=_packed if source.workers else list, pin_memory=False)
 
     def _whole_batches(self, pass_: Pass, stack: contextlib.ExitStack) -> Iterator[Any]:
         source, ranks = self._source, pass_.link.size
-        data = source.data
-        if self._is_split and source.has_samples:
-            sampler = BatchSampler(data.sampler, source.step_size(ranks), data.drop_last)
-            variant = source.variant(batch_sampler=sampler, collate_fn=list, pin_memory=False)
-            data = self._uncollated.setdefault(ranks, variant)
-        batches = stack.enter_context(contextlib.closing(drawing(data, source.borrowed(pass_))))
+        data = self._uncollated if self._is_split and source.has_samples else source.data
+        batches: Iterator[Any] = stack.enter_context(contextlib.closing(drawing(data, source.borrowed(pass_))))
         if not self._is_split:
             return itertools.islice(batches, pass_.skip_steps, None)
-        return steps.skipping(batches if source.has_samples else map(steps.Rows, batches), pass_.skip_samples)
+        if not source.has_samples:
+            return steps.skipping(map(steps.Rows.copied, batches), pass_.skip_samples)
+        batches = steps.skipping(map(pickle.loads, batches) if source.workers else batches, pass_.skip_samples)
+        if ranks == 1 or not source.per_rank:
+            return batches
+        # Workers take turns by batch, so larger batches from them would change the order with the world size.
+        return steps.chunks(itertools.chain.from_iterable(batches), source.step_size(ranks), data.drop_last)
 
     def read(self, pass_: Pass, first_step: int) -> Generator[tuple[int, Any], None, None]:
         """Each step's number of new samples, and this rank's batch."""
