@@ -87,20 +87,21 @@ def test_a_world_of_one_gives_way_to_a_group_made_by_hand(tmp_path):
 
 
 @pytest.mark.xla
-@pytest.mark.parametrize("own_collectives", [False, True])
-def test_inside_torch_xlas_launcher(tmp_path, own_collectives):
+@pytest.mark.parametrize(("own_collectives", "late"), [(True, 0), (False, 1)])
+def test_inside_torch_xlas_launcher(tmp_path, own_collectives, late):
     text = """
-        import torch_xla
+        import time, torch_xla
         from library import *
 
         def main(rank):
+            time.sleep(LATE * (rank == 0))
             library(rank)
             assert devshim.device() == torch_xla.device()
             print(f"total {int(torch.ones(2, device=torch_xla.device()).sum())}\\n", end="", flush=True)
 
         if __name__ == "__main__":
             torch_xla.launch(main)
-    """
+    """.replace("LATE", str(late))
     settings = {"XLA_THREAD_POOL_SIZE": "4", "PJRT_CPU_ASYNC_CLIENT": "0", "DISABLE_NUMERIC_CC_TOKEN": "1"}
     script(tmp_path, LIBRARY, "library.py")
     result = python(

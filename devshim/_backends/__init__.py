@@ -1,6 +1,5 @@
 """Chooses a backend. Nothing outside this package asks which one it is on."""
 
-import functools
 import os
 
 import torch
@@ -29,11 +28,14 @@ __all__ = [
 ]
 
 _NAMES = ("cpu", "cuda", "xla", "mps", "xpu", "tpu", "hpu", "mtia")
+_created: dict[str, Backend] = {}
 
 
-@functools.cache
 def _create(name: str) -> Backend:
-    return xla.XlaBackend() if name == "xla" else eager.EagerBackend(name)
+    if name not in _created:
+        # Replica threads must share one. With functools.cache, those that ask at once would each keep their own.
+        _created.setdefault(name, xla.XlaBackend() if name == "xla" else eager.EagerBackend(name))
+    return _created[name]
 
 
 def named(name: str) -> Backend:

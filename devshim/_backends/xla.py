@@ -10,7 +10,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -73,15 +72,15 @@ class XlaBackend:
         self.widest_float = torch.float64 if platform() == "CPU" else torch.float32
         self._module: Any = None
         self._waiting_seed: int | None = None
-        self._announcement: Future[str] = Future()
-        self._importing = threading.Lock()
+        self._announcement = ""
+        self._lock = threading.Lock()
 
     @property
     def _xla(self) -> Any:
         if self._module is None:
             os.environ.setdefault("PJRT_DEVICE", platform())
             try:
-                with self._importing:
+                with self._lock:
                     importlib.import_module("torch_xla.core.xla_model")
             except ImportError as error:
                 raise BackendError(
@@ -164,9 +163,9 @@ class XlaBackend:
     def announce(self, seat: Seat, compose: Callable[[str | None], str]) -> str:
         runtime = self._xla.runtime
         if runtime.process_count() == 1:
-            if seat.rank == 0:
-                self._announcement.set_result(compose(None))
-            return self._announcement.result()
+            with self._lock:  # the first thread to come holds the hub, whose clock then covers a late rank 0
+                self._announcement = self._announcement or compose(None)
+            return self._announcement
         host = None if seat.local_size == seat.size else runtime.get_master_ip()
         own = compose(host).encode() if seat.rank == 0 else b""
         return b"".join(self._xla.core.xla_model.xla_rendezvous(own)).decode()
