@@ -18,8 +18,9 @@ import devshim
 def _collectives(rank: int) -> None:
     size, own = devshim.world_size(), devshim.to_device(torch.tensor([rank + 1.0, math.nan if rank else 0.0]))
     total, last = size * (size + 1) / 2, math.nan if size > 1 else 0.0
+    uneven = devshim.to_device(torch.full((rank,), rank + 1))
     results = [devshim.reduce(own, op) for op in ("sum", "mean", "min", "max")]
-    results += [devshim.broadcast(own, size - 1), devshim.gather(own[:1].long().repeat(rank))]
+    results += [devshim.broadcast(own, size - 1), devshim.gather(uneven)]
     expected = [torch.tensor([first, last]) for first in (total, total / size, 1, size, size)]
     expected.append(torch.arange(1, size + 1).repeat_interleave(torch.arange(size)))
     torch.testing.assert_close(devshim.to_device(results, "cpu"), expected, equal_nan=True)
