@@ -4,6 +4,7 @@ import os
 import resource
 import tempfile
 import zipfile
+from pathlib import Path
 
 import torch
 from timing import interleaved, report
@@ -26,12 +27,14 @@ def torch_load(path):
 
 def measure(_, folder):
     state = {f"layer {n}": torch.randn(2_500_000) for n in range(100)}
-    theirs, ours = f"{folder}/torch.pt", f"{folder}/devshim.pt"
+    theirs, ours, fresh = (Path(folder, name) for name in ("torch.pt", "devshim.pt", "fresh.pt"))
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     devshim.save(state, ours)
     growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    saves = {"torch.save and fsync": lambda: torch_save(state, fresh), "devshim": lambda: devshim.save(state, fresh)}
+    report("`save` of 1 GB, to a new file", interleaved(saves, 1, 11, lambda: fresh.unlink(missing_ok=True)), 1.1)
     saves = {"torch.save and fsync": lambda: torch_save(state, theirs), "devshim": lambda: devshim.save(state, ours)}
-    report("`save` of 1 GB", interleaved(saves, 1, 7), 1.1)
+    report("`save` of 1 GB, over the last one", interleaved(saves, 1, 11), 1.1)
     print(f"| peak memory that this `save` adds | | | {growth / 1024:.0f} MiB |")
     loads = {"torch.load and checksums": lambda: torch_load(theirs), "devshim": lambda: devshim.load(ours)}
     report("`load` of 1 GB", interleaved(loads, 1, 7), 1.0)

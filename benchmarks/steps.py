@@ -64,14 +64,14 @@ def peers(width, batch, size):
     return steps
 
 
-def time_steps(_, width, calls):
+def time_steps(_, width, calls, rounds=21):
     batch, size, device = (torch.randn(32, width), torch.randint(10, (32,))), devshim.world_size(), devshim.device()
     name, model = (
         ("DDP", nn.parallel.DistributedDataParallel(network(width))) if size > 1 else ("plain", network(width))
     )
     contenders = {name: stepper(model, batch, lambda pair: (pair[0].to(device), pair[1].to(device)))}
     contenders |= {"devshim": devshim_stepper(width, batch), **peers(width, batch, size)}
-    return interleaved(contenders, calls, 21, devshim.barrier)
+    return interleaved(contenders, calls, rounds, devshim.barrier)
 
 
 def time_metrics(_):
@@ -94,16 +94,16 @@ def time_xla(_):
         for _ in range(50):
             step()
         counts[name] = [torch_xla._XLAC._xla_counter_value(f"{kind}Compile") or 0 for kind in ("Uncached", "Cached")]
-    return interleaved(contenders, 50, 21, lambda: devshim.mark_step(wait=True)), counts
+    return interleaved(contenders, 50, 101, lambda: devshim.mark_step(wait=True)), counts
 
 
 def one_rank():
-    report("a small step, 1 rank", devshim.spawn(time_steps, (64, 200), backend="cpu")[0], 1.05)
+    report("a small step, 1 rank", devshim.spawn(time_steps, (64, 50, 201), backend="cpu")[0], 1.05)
 
 
 def two_ranks():
     report("a small step, 2 ranks", devshim.spawn(time_steps, (64, 50), nprocs=2, backend="cpu")[0], 0.9)
-    report("a large step, 2 ranks", devshim.spawn(time_steps, (1024, 8), nprocs=2, backend="cpu")[0], 1.05)
+    report("a large step, 2 ranks", devshim.spawn(time_steps, (1024, 8, 41), nprocs=2, backend="cpu")[0], 1.05)
 
 
 def metrics():

@@ -167,14 +167,18 @@ def _reduce_dense(
 ) -> None:
     """`share` is what this rank's gradients count for in the result, if the host knows that."""
     small: list[torch.Tensor] = []
+    waits = []
     for gradient in gradients:
         is_own_bucket = gradient.nbytes >= _OWN_BUCKET_BYTES and gradient.dtype in (torch.float32, torch.float64)
         if share is None or not is_own_bucket or session.backend.lazy or gradient.device != session.carrier:
             small += _pieces(session, gradient)
             continue
         packed = gradient.detach().contiguous()
-        session.transport.all_reduce((packed.mul_(share) if share else packed.zero_()).view(-1), "sum")
-        if not gradient.is_contiguous():
+        wait = session.transport.start_sum((packed.mul_(share) if share else packed.zero_()).view(-1))
+        if gradient.is_contiguous():
+            waits.append(wait)
+        else:  # at once, so that only one such copy is held
+            wait()
             gradient.detach().copy_(packed)
     for bucket in cargo.buckets(small):
         job = _Job(session, [small[index] for index in bucket], op, weight)
@@ -184,6 +188,8 @@ def _reduce_dense(
         else:
             job.transmit()
         job.write_back()
+    for wait in waits:
+        wait()
 
 
 def _unshare_gradients(parameters: list[torch.Tensor]) -> None:

@@ -61,27 +61,36 @@ class GroupTransport:
     def all_reduce(self, flat: torch.Tensor, op: str) -> torch.Tensor:
         options = dist.AllreduceOptions()
         options.reduceOp = getattr(dist.ReduceOp, "PRODUCT" if op == "prod" else op.upper())
-        self._run("allreduce", [flat], options)
+        self._start("allreduce", [flat], options)()
         return flat
+
+    def start_sum(self, flat: torch.Tensor) -> Callable[[], object]:
+        return self._start("allreduce", [flat], dist.AllreduceOptions())
 
     # These two send bytes, since neither gloo nor NCCL knows every dtype.
 
     def all_gather(self, flat: torch.Tensor) -> torch.Tensor:
         rows = flat.new_empty(self._size, len(flat))
-        self._run("allgather", [list(rows.view(torch.uint8))], [flat.view(torch.uint8)])
+        self._start("allgather", [list(rows.view(torch.uint8))], [flat.view(torch.uint8)])()
         return rows
 
     def broadcast(self, flat: torch.Tensor, source: int) -> torch.Tensor:
         options = dist.BroadcastOptions()
         options.rootRank = source
-        self._run("broadcast", [flat.view(torch.uint8)], options)
+        self._start("broadcast", [flat.view(torch.uint8)], options)()
         return flat
 
-    def _run(self, collective: str, *arguments: object) -> None:
+    def _start(self, collective: str, *arguments: object) -> Callable[[], None]:
         # Looked up each time, since a reference would keep a host's destroyed group alive.
         group = dist.group.WORLD if self._private is None else self._private
         with self._on_device():
-            getattr(group, collective)(*arguments).wait()
+            work = getattr(group, collective)(*arguments)
+
+        def wait() -> None:
+            with self._on_device():
+                work.wait()
+
+        return wait
 
     def _on_device(self) -> Any:
         return (

@@ -53,6 +53,9 @@ class Transport(Protocol):
     def all_reduce(self, flat: torch.Tensor, op: str) -> torch.Tensor:
         """`op` is sum, min, max or prod. It need not propagate NaN through min and max."""
 
+    def start_sum(self, flat: torch.Tensor) -> Callable[[], object]:
+        """Starts a sum in place, and returns what waits for it."""
+
     def all_gather(self, flat: torch.Tensor) -> torch.Tensor:
         """One row a rank."""
 

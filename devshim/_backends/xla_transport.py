@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 
 import torch
 
@@ -32,6 +33,9 @@ class XlaTransport:
             # Replicas with uneven batches run different graphs, so the layout is pinned.
             result = self._xm.all_reduce("mul" if op == "prod" else op, flat, groups=self._groups, pin_layout=True)
         return self._finished(result)
+
+    def start_sum(self, flat: torch.Tensor) -> Callable[[], object]:
+        return lambda: flat.copy_(self.all_reduce(flat, "sum"))
 
     def all_gather(self, flat: torch.Tensor) -> torch.Tensor:
         if self._on_cpu:
