@@ -129,7 +129,12 @@ def shard(model):
     "wrap",
     [
         nn.parallel.DistributedDataParallel,
-        shard,
+        pytest.param(
+            shard,
+            marks=pytest.mark.xfail(
+                torch.__version__ < "2.9", reason="gloo sums where FSDP2 asks for a mean", strict=True
+            ),
+        ),
         lambda model: torch.compile(nn.parallel.DistributedDataParallel(model), backend="aot_eager"),
     ],
     ids=["ddp", "fsdp2", "compile"],

@@ -74,7 +74,9 @@ def test_a_healthy_loop_has_no_finding_and_the_same_results(device, name, capsys
         checked = train_and_evaluate(model, inputs, optimizer_type)
     assert (report.findings, report.syncs, report.fallbacks, report.steps) == ([], {}, {}, 18)
     assert capsys.readouterr().out == ""
-    assert checked == train_and_evaluate(model, inputs, optimizer_type)
+    # check() reads values in mid-step, so XLA fuses other operators and may round differently.
+    tolerance = 1e-6 if device.type == "xla" else 0
+    assert checked == pytest.approx(train_and_evaluate(model, inputs, optimizer_type), rel=0, abs=tolerance)
 
 
 @pytest.mark.filterwarnings("ignore:.*(torch.jit|nested_tensor)")
