@@ -128,6 +128,7 @@ class XlaBackend:
                 rank_main(replica_seat() or Seat())
 
         if plan.replicated:
+            _fork_in_turns()
             # What torch_xla's launcher runs in each of its processes. Its process pool would lose
             # results, signals and notebook functions, so devshim starts the processes itself.
             launcher._run_thread_per_device(process, plan.processes, replica_main, launcher.initialize_multiprocess)
@@ -215,6 +216,17 @@ class XlaBackend:
     def fallbacks(self) -> dict[str, int]:
         native = self._xla._XLAC
         return {name: native._xla_counter_value(name) or 0 for name in native._get_executed_fallback_ops()}
+
+
+def _fork_in_turns() -> None:
+    """Replica threads start their loader workers at once, and filelock, which torch uses, refuses overlapping forks."""
+    fork, lock = os.fork, threading.Lock()
+
+    def fork_in_turn() -> int:
+        with lock:
+            return fork()
+
+    os.fork = fork_in_turn
 
 
 def _replica_threads() -> int:

@@ -108,8 +108,9 @@ class IndexedReader:
             return len(hand) == wanted
 
         has_more = deal()
-        # Without workers, the iterator's own bookkeeping would cost as much as all that devshim adds.
-        iterator, is_finished = iter(inner) if source.workers else iter(inner)._dataset_fetcher, False
+        with generators:  # its lock makes a host program's replica threads fork their workers in turns
+            # Without workers, the iterator's own bookkeeping would cost as much as all that devshim adds.
+            iterator, is_finished = iter(inner) if source.workers else iter(inner)._dataset_fetcher, False
         try:
             while waiting:
                 if has_more and len(waiting) <= pass_.lookahead + 1:
