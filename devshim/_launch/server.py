@@ -23,8 +23,8 @@ from .keeper import keep, python_command
 
 # Libraries read these when they are imported, so a change needs a new server.
 _READ_ON_IMPORT = re.compile(r"(OMP|MKL|KMP|OPENBLAS|ATEN|TORCH|PYTORCH|LD|CUDA|XLA|PJRT|TPU|LIBTPU)_|PYTHON")
-# No BLAS threads and no CUDA context may exist before a fork.
-_SAFE_TO_FORK = {"OPENBLAS_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+# No BLAS threads, CUDA context or compile workers (torch 2.8 starts them on import) may exist before a fork.
+_SAFE_TO_FORK = {"OPENBLAS_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1", "TORCH_WARM_POOL": "0"}
 _MOST_DESCRIPTORS = 253
 
 
