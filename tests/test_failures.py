@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -230,3 +231,17 @@ def test_nothing_outlives_an_interrupted_or_killed_caller(world, tmp_path, numbe
     assert out == ("interrupted, then [0, 1]\n" if number == signal.SIGINT else "")
     wait_until(lambda: not any(is_running(process.pid) for process in descendants))
     assert not list(tmp_path.glob("devshim-*"))
+
+
+def test_killed_loader_workers_leave_no_temporary_files(monkeypatch):
+    def work(rank):
+        for _ in devshim.loader(DataLoader(torch.ones(8, 2), 2, num_workers=1)):
+            devshim.barrier()
+            os._exit(3)
+
+    with tempfile.TemporaryDirectory() as folder:  # tmp_path is too long for a socket
+        monkeypatch.setenv("TMPDIR", folder)
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        with pytest.raises(devshim.RankError):
+            CPU2.spawn(work)
+        assert [name for name in os.listdir(folder) if name.startswith(("pymp-", "devshim-"))] == []

@@ -30,6 +30,7 @@ from .setup import Setup
 # Asks a rank where it is. By default this signal is ignored, and programs hardly ever use it.
 WHERE_SIGNAL = signal.SIGURG
 _LINGER_SECONDS = 2.0
+_LONGEST_SOCKET_FOLDER = 85  # a Unix socket's whole path has at most 103 bytes on macOS
 # Imports and a device's start are slow and uneven, so a short timeout does not apply to them.
 _START_SECONDS = 300.0
 
@@ -144,6 +145,9 @@ def main(index: int, control: int, job: int, folder: str) -> None:
     faulthandler.enable(stacks)
     faulthandler.register(WHERE_SIGNAL, stacks)
     multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
+    if len(os.fsencode(folder)) <= _LONGEST_SOCKET_FOLDER:
+        # A killed loader worker can't remove a folder of its own for its socket. The keeper removes this one.
+        multiprocessing.current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]
     process = _Process(Connection(control), job, folder)
     try:
         process.setup.apply()
