@@ -1,7 +1,6 @@
 """Keeps a model's replicas equal: `replicate` and `reduce_gradients`."""
 
 import functools
-import gc
 import weakref
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -17,7 +16,7 @@ from ._collectives.broadcast import broadcast_from
 from ._collectives.gather import gather_tensors
 from ._collectives.packet import Packet, Weight, as_real, checked_weight, describe_op, like, reduce_packets
 from ._errors import one_of
-from ._move import to_device
+from ._move import live_instances, to_device
 from ._world import Session, current
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -257,4 +256,4 @@ def _warn_if_never_reduced(optimizer: torch.optim.Optimizer, *_: object) -> None
 
 def _ddp_exists() -> bool:
     # DDP reduces in hooks that leave no mark on the parameters.
-    return any(issubclass(type(obj), nn.parallel.DistributedDataParallel) for obj in gc.get_objects())
+    return bool(live_instances(nn.parallel.DistributedDataParallel))

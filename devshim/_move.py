@@ -93,9 +93,9 @@ def _call_own_to(obj: Any, device: torch.device) -> Any:
         _inside_own_to.discard(id(obj))
 
 
-def _optimizers() -> list[torch.optim.Optimizer]:
-    """All that exist, since nothing leads from a parameter to its optimizer."""
-    kinds: list[type] = [torch.optim.Optimizer]
+def live_instances(base: type[T]) -> list[T]:
+    """All that exist, since nothing leads from a parameter to the optimizer or the wrapper that holds it."""
+    kinds: list[type] = [base]
     for kind in kinds:
         kinds += kind.__subclasses__()
     return [obj for obj in gc.get_referrers(*kinds) if type(obj) in kinds]
@@ -171,7 +171,7 @@ class _Move:
         for tensor in (*module.parameters(), *module.buffers()):
             self._in_place(tensor)
         if moved := {id(parameter) for parameter, before in devices if parameter.device != before}:
-            for optimizer in filter(lambda each: vars(each).get("state"), _optimizers()):
+            for optimizer in filter(lambda each: vars(each).get("state"), live_instances(torch.optim.Optimizer)):
                 self._optimizer(optimizer, only=moved)  # Adagrad has state from the start, and any has after a load
         if _moves_itself(module):  # for what only the module knows: an RNN's flat weights, a metric's states
             _call_own_to(module, self.device)

@@ -71,7 +71,7 @@ def _hold_hub(seat: Seat, public_host: str | None) -> Address:
 
 def _public_host(store: "dist.Store", seat: Seat) -> str | None:
     """The name under which other hosts reach rank 0, or None if there are no other hosts."""
-    if seat.local_size == seat.size:
+    if seat.is_one_host:
         return None
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store

@@ -115,6 +115,6 @@ def _timeout(peers: Peers) -> datetime.timedelta:
 
 
 def _prefer_loopback(peers: Peers) -> None:
-    if peers.seat.local_size == peers.seat.size:
+    if peers.seat.is_one_host:
         for name, interface in LOOPBACK_ONLY.items():
             os.environ.setdefault(name, interface)

@@ -20,6 +20,10 @@ class Seat(NamedTuple):
     local_rank: int = 0
     local_size: int | None = 1
 
+    @property
+    def is_one_host(self) -> bool:
+        return self.local_size == self.size
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:

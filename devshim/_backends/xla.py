@@ -167,7 +167,7 @@ class XlaBackend:
             with self._lock:  # the first thread to come holds the hub, whose clock then covers a late rank 0
                 self._announcement = self._announcement or compose(None)
             return self._announcement
-        host = None if seat.local_size == seat.size else runtime.get_master_ip()
+        host = None if seat.is_one_host else runtime.get_master_ip()
         own = compose(host).encode() if seat.rank == 0 else b""
         return b"".join(self._xla.core.xla_model.xla_rendezvous(own)).decode()
 

@@ -101,20 +101,19 @@ class _Process:
         setup, definitions = self.setup, []
         backend = _backends.named(setup.backend)
         store = functools.cache(lambda: dist.FileStore(os.path.join(self._folder, "store"), -1))
-        is_one_host = seat.size == seat.local_size
-        session = Session(seat, backend, self._join, store) if is_one_host else among_replicas(seat, backend)
+        session = Session(seat, backend, self._join, store) if seat.is_one_host else among_replicas(seat, backend)
         session.timeout = setup.timeout
         settle(session)
         try:
             device = session.device  # before the user's code: a backward pass on the CPU would break XLA's
             task = Task(self._job, setup.spans)
             definitions = task.definitions
-            if is_one_host and seat.size > 1:
+            if seat.is_one_host and seat.size > 1:
                 link = session.link
             else:
                 self.send(Started(seat, threading.get_ident()))
             undo = backend.take_over(device, session.peers())
-            if is_one_host:
+            if seat.is_one_host:
                 result = _call(session, task.fn, task.args, setup.seed)
             else:
                 result = run_in_place(session, task.fn, task.args, setup.seed)
@@ -123,7 +122,7 @@ class _Process:
             self.send(Finished(seat.rank, pickled, "torch._dynamo" in sys.modules))
         except BaseException as error:
             self.fail(seat.rank, error, definitions)
-        if is_one_host and seat.size > 1 and isinstance(link, SocketLink):
+        if seat.is_one_host and seat.size > 1 and isinstance(link, SocketLink):
             link.finish()
         # Others may be in the last collective. Any that wait longer, in torch's own, need the connection to break.
         if not self._control.poll(_LINGER_SECONDS):

@@ -87,7 +87,7 @@ class Supervisor:
                 return self._cause()
             self._release()
         seat = next(iter(self._ranks.values()))[1].seat
-        if seat.size != seat.local_size:  # on several hosts, each rank has fetched every result
+        if not seat.is_one_host:  # on several hosts, each rank has fetched every result
             return self._job.loads(self._results[seat.rank])  # type: ignore[no-any-return]
         return [self._job.loads(self._results.pop(rank)) for rank in range(seat.size)]
 
@@ -161,9 +161,9 @@ class Supervisor:
     def _admit(self, control: Connection, started: Started) -> None:
         seat, is_first = started.seat, not self._ranks
         self._ranks[seat.rank] = self._controls.index(control), started
-        if is_first and seat.size == seat.local_size:
+        if is_first and seat.is_one_host:
             announce(seat.size, self._label)
-        if seat.size == seat.local_size and seat.size > 1:
+        if seat.is_one_host and seat.size > 1:
             if is_first:
                 self._hub = self._stack.enter_context(contextlib.closing(Hub(seat.size, locate=self._locate)))
                 self._stack.callback(self._end_ranks)  # before the hub closes, or they would complain of that
