@@ -85,15 +85,16 @@ def time_metrics(_):
 
 def time_xla(_):
     import torch_xla
+    from torch_xla.debug import metrics
 
     batch, device = (torch.randn(32, 64), torch.randint(10, (32,))), torch_xla.device()
     plain = stepper(network(64).to(device), batch, lambda b: (b[0].to(device), b[1].to(device)), finish=torch_xla.sync)
     contenders, counts = {"torch_xla by hand": plain, "devshim": devshim_stepper(64, batch)}, {}
     for name, step in contenders.items():
-        torch_xla._XLAC._clear_xla_counters()
+        metrics.clear_counters()
         for _ in range(50):
             step()
-        counts[name] = [torch_xla._XLAC._xla_counter_value(f"{kind}Compile") or 0 for kind in ("Uncached", "Cached")]
+        counts[name] = [metrics.counter_value(f"{kind}Compile") or 0 for kind in ("Uncached", "Cached")]
     return interleaved(contenders, 50, 101, lambda: devshim.mark_step(wait=True)), counts
 
 

@@ -1,10 +1,23 @@
 """One hand-written PyTorch loop, with the same answer on CPU, CUDA and XLA, on one rank or many."""
 
-from ._check import Report, check
+import importlib
+from typing import TYPE_CHECKING
+
 from ._checkpoint import load, save
-from ._collectives import barrier, broadcast, gather, main_first, reduce
-from ._console import print, progress
-from ._errors import (
+from ._data import Batches, loader
+from ._launch import spawn
+from ._ops.autocast import autocast
+from ._ops.barrier import barrier, main_first
+from ._ops.broadcast import broadcast
+from ._ops.console import print, progress
+from ._ops.gather import gather
+from ._ops.mark_step import mark_step
+from ._ops.reduce import reduce
+from ._ops.seed import Generators, seed
+from ._ops.to_device import to_device
+from ._parallel import reduce_gradients, replicate
+from ._runtime.world import World, device, is_main, rank, solo, world, world_size
+from ._utils.errors import (
     BackendError,
     BadIndexError,
     CheckpointError,
@@ -14,13 +27,22 @@ from ._errors import (
     RankError,
     RankTimeout,
 )
-from ._launch import spawn
-from ._loader import Batches, loader
-from ._model import reduce_gradients, replicate
-from ._move import to_device
-from ._random import Generators, seed
-from ._step import autocast, mark_step
-from ._world import World, device, is_main, rank, solo, world, world_size
+
+# The tools are imported on first use. This maps each of their public names to its module.
+_TOOLS = {"Report": "._tools.check", "check": "._tools.check"}
+
+if TYPE_CHECKING:
+    from ._tools.check import Report, check
+else:
+
+    def __getattr__(name):
+        if name not in _TOOLS:
+            raise AttributeError(f"module 'devshim' has no attribute {name!r}")
+        return getattr(importlib.import_module(_TOOLS[name], __name__), name)
+
+    def __dir__():
+        return sorted([*globals(), *_TOOLS])
+
 
 __version__ = "0.1.0"
 

@@ -14,11 +14,11 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from devshim._agreement import hub
 from torch.utils.data import DataLoader, random_split
 from worlds import World, on, pairs, script, wait_until
 
 import devshim
-from devshim._agreement import hub
 
 CPU2 = World("cpu", 2)
 

@@ -15,9 +15,9 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
+from devshim._pickling import dumps
 
 import devshim
-from devshim._pickling import dumps
 
 
 class World(NamedTuple):

@@ -1,4 +1,4 @@
-"""All that differs between devices."""
+"""What a backend must provide, and the records that it exchanges with the rest of devshim."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -7,113 +7,153 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.distributed as dist
 
-# Every rank's descriptors travel in one message, which holds 253 of them.
+from .._utils.errors import BackendError
+
+# `spawn` hands every process's socket to the fork server in one message, which holds 253 file descriptors.
 MAX_PROCESSES = 128
-FOLDS: dict[str, Any] = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum, "prod": torch.mul}
+# The elementwise function behind each reduce op.
+REDUCE_FUNCTIONS: dict[str, Any] = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum, "prod": torch.mul}
 
 
-class Seat(NamedTuple):
-    """A rank's place. `local_size` is the number of ranks on its host, where that is known."""
+class RankInfo(NamedTuple):
+    """One rank's numbers. The defaults describe a world of one."""
 
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     local_rank: int = 0
-    local_size: int | None = 1
+    local_world_size: int | None = 1  # The number of ranks on this node, or None if the launcher didn't say.
 
     @property
-    def is_one_host(self) -> bool:
-        return self.local_size == self.size
+    def is_single_node(self) -> bool:
+        """Whether all ranks are known to be on this node."""
+        return self.local_world_size == self.world_size
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    """How to start a backend's ranks on this host."""
+class LaunchPlan:
+    """How `spawn` starts a backend's ranks on this node."""
 
-    processes: int
-    environment: dict[str, str | None] = dataclasses.field(default_factory=dict)  # None unsets
-    preload: tuple[str, ...] = ()  # slow imports that are safe to fork after
-    replicated: bool = False  # the device's runtime, and not the process's index, decides the ranks
-    # The device's library reads torchrun's variables when torch is imported, so ranks can't be forked.
-    like_torchrun: bool = False
+    num_processes: int
+    # Variables to set in each process. None unsets one.
+    environment: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    # Slow imports that the fork server may do once for all processes.
+    preload: tuple[str, ...] = ()
+    # The device's runtime numbers the ranks, and a process may run several, each in a replica thread.
+    uses_replicas: bool = False
+    # The device's library reads torchrun's variables when torch is imported, so each rank needs a new interpreter.
+    needs_torchrun_variables: bool = False
 
 
-class Peers(NamedTuple):
-    """What a backend may use to reach the other ranks."""
+class RendezvousInfo(NamedTuple):
+    """What a backend may use to connect to the other ranks. All ranks call the two functions together."""
 
-    seat: Seat
+    rank_info: RankInfo
     timeout: float
-    store: Callable[[], "dist.Store"]  # an empty namespace that all ranks share
-    share: Callable[[Any], list[Any]]  # every rank's small value
+    new_store: Callable[[], "dist.Store"]  # Returns an empty store that all ranks share.
+    all_gather: Callable[[Any], list[Any]]  # Gathers a small Python value through the control channel.
 
 
-class Counts(NamedTuple):
+class GraphCounts(NamedTuple):
+    """How many graphs a lazy device has compiled and run."""
+
     compiles: int = 0
     executions: int = 0
 
 
-class Transport(Protocol):
-    """Collectives over flat tensors of one length on the carrier. Each may overwrite its argument."""
+class Communicator(Protocol):
+    """Collectives on flat tensors, which have one length on all ranks and are on the backend's `comm_device`.
+
+    Each may overwrite its argument. None can detect a mismatch, so the ranks agree on the call first.
+    """
 
     def all_reduce(self, flat: torch.Tensor, op: str) -> torch.Tensor:
-        """`op` is sum, min, max or prod. It need not propagate NaN through min and max."""
+        """Reduce with "sum", "min", "max" or "prod". The min and max may lose a NaN."""
 
     def start_sum(self, flat: torch.Tensor) -> Callable[[], object]:
-        """Starts a sum in place, and returns what waits for it."""
+        """Start an all-reduce that sums in place. Return a function that waits for it."""
 
     def all_gather(self, flat: torch.Tensor) -> torch.Tensor:
-        """One row a rank."""
+        """Return a matrix with one row for each rank."""
 
-    def broadcast(self, flat: torch.Tensor, source: int) -> torch.Tensor: ...
+    def broadcast(self, flat: torch.Tensor, src: int) -> torch.Tensor:
+        """Return rank `src`'s tensor."""
 
 
 class Backend(Protocol):
+    """One kind of device. There is one instance for each name in a process."""
+
     name: str
-    lazy: bool  # operators are recorded, and run when the step ends
+    is_lazy: bool  # Operators are only recorded, and run when the step ends.
     widest_float: torch.dtype
 
     def label(self) -> str:
-        """For the line that says what is really used."""
+        """Describe what is really used, for the line that `spawn` prints."""
 
-    def plan(self, nprocs: int | None) -> Plan:
-        """Runs in `spawn`'s caller, and starts no runtime there."""
+    def plan_launch(self, nprocs: int | None) -> LaunchPlan:
+        """Decide how to start `nprocs` ranks. This runs in `spawn`'s caller, and must start no runtime there."""
 
-    def run(self, plan: Plan, process: int, rank_main: Callable[[Seat], None]) -> None:
-        """Runs in each new process, and calls `rank_main` for each rank that it holds."""
+    def run_ranks(self, plan: LaunchPlan, process_index: int, rank_main: Callable[[RankInfo], None]) -> None:
+        """In a process that `spawn` started, call `rank_main` for each rank that the process holds."""
 
-    def device(self, seat: Seat) -> torch.device:
-        """This rank's device. It may start the runtime, and leaves the current device alone."""
+    def device(self, rank_info: RankInfo) -> torch.device:
+        """Return this rank's device. This may start the runtime, but leaves the current device alone."""
 
-    def take_over(self, device: torch.device, peers: Peers) -> Callable[[], None]:
-        """Sets up what `spawn` promises a rank, and returns what undoes it."""
+    def init_process_group(self, device: torch.device, rendezvous: RendezvousInfo) -> Callable[[], None]:
+        """Make `device` current and create the default process group. Return a function that destroys the group."""
 
-    def carrier(self, seat: Seat) -> torch.device:
-        """Where tensors must be for a collective: this rank's device, or the CPU."""
+    def comm_device(self, rank_info: RankInfo) -> torch.device:
+        """Return where tensors must be for the communicator: this rank's device, or the CPU."""
 
-    def connect(self, carrier: torch.device, peers: Peers) -> Transport: ...
+    def make_communicator(self, comm_device: torch.device, rendezvous: RendezvousInfo) -> Communicator:
+        """Connect to the other ranks. All ranks call this together."""
 
-    def announce(self, seat: Seat, compose: Callable[[str | None], str]) -> str:
-        """Carries rank 0's `compose(public host)` to ranks that have only this runtime in common."""
+    def share_coordinator_address(self, rank_info: RankInfo, start_coordinator: Callable[[str | None], str]) -> str:
+        """Call `start_coordinator` once, and return its result on ranks that share only this device runtime.
+
+        Its argument is rank 0's address as other nodes know it, or None if there are no other nodes.
+        """
 
     def end_step(self, device: torch.device, wait: bool = False) -> None:
-        """Runs what was recorded. It never changes later random draws."""
+        """Run what was recorded, and with `wait` block until the device is idle. Later random draws don't change."""
 
     def upload(self, tensors: Sequence[torch.Tensor], device: torch.device) -> Callable[[], list[torch.Tensor]]:
-        """Starts copying to the device, and returns what hands over the copies."""
+        """Start copying CPU tensors to the device. Return a function that gives the copies, ready for use."""
 
     def download(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """The tensors on the CPU, detached."""
+        """Return the tensors on the CPU, detached."""
 
     def seed(self, seed: int) -> None:
-        """Seeds the device's generator, without starting its runtime."""
+        """Seed the device's generator, without starting its runtime."""
 
-    def random_state(self, device: torch.device) -> Any: ...
+    def get_rng_state(self, device: torch.device) -> Any:
+        """Return the state of the device's generator, in a form that a checkpoint can hold."""
 
-    def set_random_state(self, seat: Seat, state: Any) -> None: ...
+    def set_rng_state(self, rank_info: RankInfo, state: Any) -> None:
+        """Restore the generator of this rank's device."""
 
-    def has_bfloat16(self, device: torch.device) -> bool: ...
+    def has_bfloat16(self, device: torch.device) -> bool:
+        """Whether the device computes in bfloat16 natively."""
 
-    def counts(self) -> Counts:
-        """Graphs so far, in this process."""
+    def graph_counts(self) -> GraphCounts:
+        """Count the graphs so far, in this process."""
 
-    def fallbacks(self) -> dict[str, int]:
-        """Operators that have run on the CPU in the device's place, in this process."""
+    def fallback_counts(self) -> dict[str, int]:
+        """Count, by operator, the calls that ran on the CPU because the device has no kernel, in this process."""
+
+
+class BackendUnavailable(Exception):
+    """A backend can't run here. Users get it as a `BackendError`, and `python -m devshim` lists the reason."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason  # The cause and the cure. It starts in lower case, to follow a "but".
+
+    def as_backend_error(self, name: str) -> BackendError:
+        return BackendError(f"The backend {name!r} was asked for, but {self.reason}")
+
+
+def check_num_cpu_processes(nprocs: int | None) -> int:
+    """Return the number of processes for a backend that has no devices to count."""
+    if nprocs is not None and nprocs > MAX_PROCESSES:
+        raise ValueError(f"nprocs is {nprocs}, but spawn() starts at most {MAX_PROCESSES} ranks. Pass fewer.")
+    return nprocs or 1

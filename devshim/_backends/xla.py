@@ -1,6 +1,9 @@
-"""torch_xla: a TPU, or XLA's CPU platform as processes or as replica threads.
+"""The XLA backend, on torch_xla: a TPU, or XLA's CPU platform.
 
-torch_xla takes seconds to import and patches torch, so it is imported only where a device is needed.
+Ranks come in two forms. With one process for each rank and no replication, they reduce through gloo on the CPU. As
+replicas of one runtime, they use XLA's own collectives: on a TPU, or as threads when `CPU_NUM_DEVICES` is set.
+
+Importing torch_xla takes seconds and patches torch, so that waits until a device is needed.
 """
 
 import importlib
@@ -14,74 +17,68 @@ from typing import Any
 
 import torch
 
-from .._errors import BackendError
-from . import hardware
-from .eager import cpu_processes, with_hint
-from .groups import LOOPBACK_ONLY, GroupTransport
-from .protocol import Counts, Peers, Plan, Seat, Transport
-from .xla_transport import XlaTransport, replica_thread_settings
+from .._utils.errors import BackendError
+from . import hardware, xla_compat
+from .process_groups import LOOPBACK_VARIABLES, ProcessGroupCommunicator
+from .protocol import (
+    BackendUnavailable,
+    Communicator,
+    GraphCounts,
+    LaunchPlan,
+    RankInfo,
+    RendezvousInfo,
+    check_num_cpu_processes,
+)
+from .xla_communicator import XlaCommunicator, replica_thread_variables
 
-# Kaggle presets these for one process that holds every chip, which defeats a process for each.
-_ONE_PROCESS_PRESETS = ("TPU_PROCESS_ADDRESSES", "CLOUD_TPU_TASK_ID")
+# Kaggle presets these for one process that holds every chip, which defeats a process for each chip.
+_KAGGLE_PRESETS = ("TPU_PROCESS_ADDRESSES", "CLOUD_TPU_TASK_ID")
+_PRELOAD = ("torch_xla",)
 
 
 def platform() -> str:
-    """The PJRT platform that torch_xla will choose."""
-    chosen = os.environ.get("PJRT_DEVICE")
-    return chosen or ("TPU" if hardware.tpu_chips() and hardware.is_installed("libtpu") else "CPU")
+    """Return the PJRT platform that torch_xla will choose, such as "TPU" or "CPU"."""
+    if chosen := os.environ.get("PJRT_DEVICE"):
+        return chosen
+    return "TPU" if hardware.num_tpu_chips() and hardware.is_installed("libtpu") else "CPU"
 
 
 def has_tpu() -> bool:
     return platform() == "TPU" and hardware.is_installed("torch_xla")
 
 
-def is_started() -> bool:
-    native = getattr(sys.modules.get("torch_xla"), "_XLAC", None)
-    return native is not None and bool(native._xla_runtime_is_initialized())
-
-
-def replica_seat() -> Seat | None:
-    """This thread's place among the replicas of a started runtime, if there are several."""
-    torch_xla = sys.modules["torch_xla"]
-    # world_size() remembers its first answer, so it must not be asked before replication is set up.
-    if torch_xla._XLAC._xla_get_replication_devices_count() == 0 or torch_xla.runtime.world_size() == 1:
+def replica_rank_info() -> RankInfo | None:
+    """Return this thread's rank among the replicas of a started runtime, or None unless there are several."""
+    runtime = sys.modules["torch_xla"].runtime
+    if not xla_compat.is_replication_set_up() or runtime.world_size() == 1:
         return None
-    runtime = torch_xla.runtime
-    local_size = runtime.local_process_count() * runtime.addressable_device_count()
-    return Seat(runtime.global_ordinal(), runtime.world_size(), runtime.local_ordinal(), local_size)
+    local_world_size = runtime.local_process_count() * runtime.addressable_device_count()
+    return RankInfo(runtime.global_ordinal(), runtime.world_size(), runtime.local_ordinal(), local_world_size)
 
 
 class XlaBackend:
+    """Implements `Backend`, which documents the methods."""
+
     name = "xla"
-    lazy = True
-    # A runtime that devshim started is no sign that the host program wants XLA.
-    started_here = False
+    is_lazy = True
+    # A runtime that devshim started is no sign that the calling program wants XLA.
+    started_by_devshim = False
 
     def __init__(self) -> None:
-        if not hardware.is_installed("torch_xla"):
-            raise BackendError(
-                "The backend 'xla' was asked for, but torch_xla is not installed. "
-                "Run: pip install torch==2.9.0 torch_xla==2.9.0 (on a TPU, 'torch_xla[tpu]==2.9.0')."
-            )
-        version = importlib.metadata.version("torch_xla")
-        if version.split(".")[:2] != torch.__version__.split(".")[:2]:
-            raise BackendError(
-                f"torch_xla {version} needs the torch of the same release, but this is torch {torch.__version__}. "
-                f"Run: pip install 'torch=={'.'.join(version.split('.')[:2])}.*', then restart Python."
-            )
+        _check_installation()
         self.widest_float = torch.float64 if platform() == "CPU" else torch.float32
         self._module: Any = None
-        self._waiting_seed: int | None = None
-        self._announcement = ""
-        self._lock = threading.Lock()
+        self._pending_seed: int | None = None  # A seed that waits for the runtime to start.
+        self._coordinator_address = ""
+        self._lock = threading.Lock()  # Replica threads share this object.
 
-    @property
-    def _xla(self) -> Any:
+    def _import_torch_xla(self) -> Any:
         if self._module is None:
             os.environ.setdefault("PJRT_DEVICE", platform())
             try:
                 with self._lock:
                     importlib.import_module("torch_xla.core.xla_model")
+                    importlib.import_module("torch_xla.debug.metrics")
             except ImportError as error:
                 raise BackendError(
                     f"torch_xla is installed, but can't be imported: {error}. Reinstall it together with torch. "
@@ -90,156 +87,183 @@ class XlaBackend:
             self._module = sys.modules["torch_xla"]
         return self._module
 
+    @property
+    def _xm(self) -> Any:
+        return self._import_torch_xla().core.xla_model
+
     def label(self) -> str:
-        return with_hint("xla (CPU platform, not a TPU)") if platform() == "CPU" else f"xla ({platform()})"
+        if platform() == "CPU":
+            return hardware.with_unused_accelerator_hint("xla (CPU platform, not a TPU)")
+        return f"xla ({platform()})"
 
-    def plan(self, nprocs: int | None) -> Plan:
-        environment: dict[str, str | None] = {"PJRT_DEVICE": platform(), **LOOPBACK_ONLY}
-        environment |= dict.fromkeys(["PJRT_LOCAL_PROCESS_RANK", "PJRT_LOCAL_PROCESS_COUNT"])  # the launcher's to set
-        preload = ("torch_xla",)
+    def plan_launch(self, nprocs: int | None) -> LaunchPlan:
+        environment: dict[str, str | None] = {
+            "PJRT_DEVICE": platform(),
+            # torch_xla sets these two in each process, but only if they are unset.
+            "PJRT_LOCAL_PROCESS_RANK": None,
+            "PJRT_LOCAL_PROCESS_COUNT": None,
+            **LOOPBACK_VARIABLES,
+        }
         if platform() == "TPU":
-            if is_started():
-                raise BackendError(
-                    "This process already holds the TPU, so spawn()'s ranks can't have it. Restart Python "
-                    "(in a notebook, the kernel), and use the device only inside the function that you spawn."
-                )
-            chips = hardware.tpu_chips()
-            if not chips:
-                raise BackendError("PJRT_DEVICE is TPU, but this machine has no TPU. Unset PJRT_DEVICE.")
-            bounds = os.environ.get("TPU_PROCESS_BOUNDS")
-            processes = min(chips, math.prod(map(int, bounds.split(",")))) if bounds else chips
-            replicated = _wants_all(nprocs, processes * hardware.tpu_cores_per_chip())
-            if replicated and os.environ.get("TPU_PROCESS_ADDRESSES") == "local":
-                environment.update(dict.fromkeys(_ONE_PROCESS_PRESETS))
-            return Plan(processes if replicated else 1, environment, preload, replicated)
-        if platform() != "CPU":
-            raise BackendError(f"PJRT_DEVICE is {platform()!r}, but spawn() knows TPU and CPU. Set one, or unset it.")
-        threads = _replica_threads()
-        if threads > 1 and _wants_all(nprocs, threads):
-            return Plan(1, environment | replica_thread_settings(threads), preload, replicated=True)
-        return Plan(cpu_processes(nprocs), environment, preload)
+            return _plan_tpu_launch(nprocs, environment)
+        if platform() == "CPU":
+            return _plan_cpu_launch(nprocs, environment)
+        raise BackendError(f"PJRT_DEVICE is {platform()!r}, but spawn() knows TPU and CPU. Set one, or unset it.")
 
-    def run(self, plan: Plan, process: int, rank_main: Callable[[Seat], None]) -> None:
-        launcher = self._xla._internal.pjrt
-
+    def run_ranks(self, plan: LaunchPlan, process_index: int, rank_main: Callable[[RankInfo], None]) -> None:
         def replica_main() -> None:
             # Autograd's own threads would not know which replica they work for.
             with torch.autograd.set_multithreading_enabled(False):
-                rank_main(replica_seat() or Seat())
+                rank_main(replica_rank_info() or RankInfo())
 
-        if plan.replicated:
-            _fork_in_turns()
-            # What torch_xla's launcher runs in each of its processes. Its process pool would lose
-            # results, signals and notebook functions, so devshim starts the processes itself.
-            launcher._run_thread_per_device(process, plan.processes, replica_main, launcher.initialize_multiprocess)
+        self._import_torch_xla()
+        if plan.uses_replicas:
+            xla_compat.run_replica_threads(process_index, plan.num_processes, replica_main)
         else:
-            launcher.initialize_singleprocess()
-            rank_main(Seat(process, plan.processes, process, plan.processes))
+            xla_compat.init_single_process()
+            rank_main(RankInfo(process_index, plan.num_processes, process_index, plan.num_processes))
 
-    def device(self, seat: Seat) -> torch.device:
-        if not is_started():
-            XlaBackend.started_here = True
-            if seat.size > 1 and platform() == "TPU":  # under torchrun, each process must take its own chip
-                self._xla._internal.pjrt.initialize_multiprocess(seat.local_rank, seat.local_size or seat.size)
-        device: torch.device = self._xla.device()
-        if self._waiting_seed is not None:
-            self.seed(self._waiting_seed)
+    def device(self, rank_info: RankInfo) -> torch.device:
+        torch_xla = self._import_torch_xla()
+        if not xla_compat.is_runtime_started():
+            XlaBackend.started_by_devshim = True
+            if rank_info.world_size > 1 and platform() == "TPU":  # Under torchrun, each process takes its own chip.
+                xla_compat.init_multiprocess(rank_info.local_rank, rank_info.local_world_size or rank_info.world_size)
+        device: torch.device = torch_xla.device()
+        if self._pending_seed is not None:
+            self.seed(self._pending_seed)
         return device
 
-    def take_over(self, device: torch.device, peers: Peers) -> Callable[[], None]:
-        return lambda: None
+    def init_process_group(self, device: torch.device, rendezvous: RendezvousInfo) -> Callable[[], None]:
+        return lambda: None  # Only the eager backends promise a default group.
 
-    def carrier(self, seat: Seat) -> torch.device:
-        device = self.device(seat)
-        # Without these settings, a host program's replica threads would deadlock in XLA's collectives.
-        unsafe = platform() == "CPU" and any(name not in os.environ for name in replica_thread_settings(seat.size))
-        return torch.device("cpu") if unsafe or replica_seat() is None else device
+    def comm_device(self, rank_info: RankInfo) -> torch.device:
+        device = self.device(rank_info)
+        if replica_rank_info() is None:
+            return torch.device("cpu")
+        # If the calling program started replica threads without these variables, XLA's collectives would deadlock.
+        needed_variables = replica_thread_variables(rank_info.world_size)
+        if platform() == "CPU" and not all(name in os.environ for name in needed_variables):
+            return torch.device("cpu")
+        return device
 
-    def connect(self, carrier: torch.device, peers: Peers) -> Transport:
-        if carrier.type == "cpu":
-            return GroupTransport(carrier, peers)
-        ordinals = peers.share(self._xla.runtime.global_ordinal())
-        return XlaTransport(self, carrier, peers, ordinals, on_cpu=platform() == "CPU")
+    def make_communicator(self, comm_device: torch.device, rendezvous: RendezvousInfo) -> Communicator:
+        if comm_device.type == "cpu":
+            return ProcessGroupCommunicator(comm_device, rendezvous)
+        ordinals = rendezvous.all_gather(self._import_torch_xla().runtime.global_ordinal())
+        return XlaCommunicator(self, comm_device, rendezvous, ordinals, on_cpu_platform=platform() == "CPU")
 
-    def announce(self, seat: Seat, compose: Callable[[str | None], str]) -> str:
-        runtime = self._xla.runtime
+    def share_coordinator_address(self, rank_info: RankInfo, start_coordinator: Callable[[str | None], str]) -> str:
+        runtime = self._import_torch_xla().runtime
         if runtime.process_count() == 1:
-            with self._lock:  # the first thread to come holds the hub, whose clock then covers a late rank 0
-                self._announcement = self._announcement or compose(None)
-            return self._announcement
-        host = None if seat.is_one_host else runtime.get_master_ip()
-        own = compose(host).encode() if seat.rank == 0 else b""
-        return b"".join(self._xla.core.xla_model.xla_rendezvous(own)).decode()
+            # The first thread to get here starts it, so that the timeout also covers a rank 0 that is late.
+            with self._lock:
+                if not self._coordinator_address:
+                    self._coordinator_address = start_coordinator(None)
+            return self._coordinator_address
+        address = ""
+        if rank_info.rank == 0:
+            address = start_coordinator(None if rank_info.is_single_node else runtime.get_master_ip())
+        return b"".join(self._xm.xla_rendezvous(address.encode())).decode()
 
     def end_step(self, device: torch.device, wait: bool = False) -> None:
-        native = self._xla._XLAC
-        # A sync moves the generator on. Putting it back makes the draws independent of where steps end.
-        state = native._xla_get_rng_seed("")
-        self._xla.sync(wait=wait)
-        native._xla_set_rng_seed(state, "")
+        xm = self._xm
+        # A sync advances the generator. Putting it back makes the draws independent of where steps end.
+        rng_state = xm.get_rng_state()
+        self._module.sync(wait=wait)
+        xm.set_rng_state(rng_state)
         if wait:
-            native._xla_wait_device_ops(devices=native._xla_real_devices([str(device)]))
+            xm.wait_device_ops(xm.xla_real_devices([str(device)]))
 
     def upload(self, tensors: Sequence[torch.Tensor], device: torch.device) -> Callable[[], list[torch.Tensor]]:
-        moved: list[torch.Tensor] = self._xla._XLAC._xla_tensors_from_aten(tensors, [str(device)] * len(tensors))
-        return lambda: moved
+        copies: list[torch.Tensor] = self._xm.send_cpu_data_to_device(list(tensors), device)
+        return lambda: copies
 
     def download(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        detached = [tensor.detach() for tensor in tensors]
-        own = [tensor for tensor in detached if tensor.device.type == self.name]
-        if not own:
-            return [tensor.cpu() for tensor in detached]
-        # Reading in mid-step would run the graph once for this and once more when the step ends.
-        self.end_step(own[0].device)
-        fetched = iter(self._xla._XLAC._xla_get_cpu_tensors(own))
-        return [next(fetched) if tensor.device.type == self.name else tensor.cpu() for tensor in detached]
+        results = [tensor.detach() for tensor in tensors]
+        on_xla = [index for index, tensor in enumerate(results) if tensor.device.type == "xla"]
+        if on_xla:
+            # Reading in mid-step would run the graph once for this, and once more when the step ends.
+            self.end_step(results[on_xla[0]].device)
+            for index, cpu_copy in zip(on_xla, xla_compat.copy_to_cpu([results[index] for index in on_xla])):
+                results[index] = cpu_copy
+        return [tensor.cpu() for tensor in results]
 
     def seed(self, seed: int) -> None:
-        self._waiting_seed = None if is_started() else seed
-        if is_started():
-            self._xla._XLAC._xla_set_rng_seed(seed, "")
+        if xla_compat.is_runtime_started():
+            self._pending_seed = None
+            self._xm.set_rng_state(seed)
+        else:
+            self._pending_seed = seed
 
-    def random_state(self, device: torch.device) -> Any:
-        return self._xla._XLAC._xla_get_rng_seed("")
+    def get_rng_state(self, device: torch.device) -> Any:
+        return self._xm.get_rng_state()
 
-    def set_random_state(self, seat: Seat, state: Any) -> None:
-        self.seed(state)
+    def set_rng_state(self, rank_info: RankInfo, state: Any) -> None:
+        self.seed(state)  # On XLA, the generator's whole state is a seed.
 
     def has_bfloat16(self, device: torch.device) -> bool:
         return True
 
-    def counts(self) -> Counts:
-        value = self._xla._XLAC._xla_counter_value
-        compiles = value("UncachedCompile") or 0
-        return Counts(compiles, compiles + (value("CachedCompile") or 0))
+    def graph_counts(self) -> GraphCounts:
+        metrics = self._import_torch_xla().debug.metrics
+        compiles = metrics.counter_value("UncachedCompile") or 0
+        cache_hits = metrics.counter_value("CachedCompile") or 0
+        return GraphCounts(compiles, executions=compiles + cache_hits)
 
-    def fallbacks(self) -> dict[str, int]:
-        native = self._xla._XLAC
-        return {name: native._xla_counter_value(name) or 0 for name in native._get_executed_fallback_ops()}
-
-
-def _fork_in_turns() -> None:
-    """Replica threads start their loader workers at once, and filelock, which torch uses, refuses overlapping forks."""
-    fork, lock = os.fork, threading.Lock()
-
-    def fork_in_turn() -> int:
-        with lock:
-            return fork()
-
-    os.fork = fork_in_turn
+    def fallback_counts(self) -> dict[str, int]:
+        metrics = self._import_torch_xla().debug.metrics
+        return {operator: metrics.counter_value(operator) or 0 for operator in metrics.executed_fallback_ops()}
 
 
-def _replica_threads() -> int:
+def _check_installation() -> None:
+    if not hardware.is_installed("torch_xla"):
+        raise BackendUnavailable(
+            "torch_xla is not installed. "
+            "Run: pip install torch==2.9.0 torch_xla==2.9.0 (on a TPU, 'torch_xla[tpu]==2.9.0')."
+        )
+    version = importlib.metadata.version("torch_xla")
+    release = version.split(".")[:2]
+    if release != torch.__version__.split(".")[:2]:
+        raise BackendUnavailable(
+            f"torch_xla {version} needs the torch of the same release, and this is torch {torch.__version__}. "
+            f"Run: pip install 'torch=={'.'.join(release)}.*', then restart Python."
+        )
+
+
+def _plan_tpu_launch(nprocs: int | None, environment: dict[str, str | None]) -> LaunchPlan:
+    if xla_compat.is_runtime_started():
+        raise BackendError(
+            "This process already holds the TPU, so spawn()'s ranks can't have it. Restart Python "
+            "(in a notebook, the kernel), and use the device only inside the function that you spawn."
+        )
+    num_processes = hardware.num_tpu_chips()
+    if num_processes == 0:
+        raise BackendError("PJRT_DEVICE is TPU, but this machine has no TPU. Unset PJRT_DEVICE.")
+    if bounds := os.environ.get("TPU_PROCESS_BOUNDS"):
+        num_processes = min(num_processes, math.prod(map(int, bounds.split(","))))
+    _check_one_or_all(nprocs, num_processes * hardware.tpu_cores_per_chip())
+    if nprocs == 1:
+        return LaunchPlan(1, environment, _PRELOAD)
+    if os.environ.get("TPU_PROCESS_ADDRESSES") == "local":
+        environment = environment | dict.fromkeys(_KAGGLE_PRESETS)
+    return LaunchPlan(num_processes, environment, _PRELOAD, uses_replicas=True)
+
+
+def _plan_cpu_launch(nprocs: int | None, environment: dict[str, str | None]) -> LaunchPlan:
     text = os.environ.get("CPU_NUM_DEVICES", "1")
     if not text.strip().isdecimal() or int(text) < 1:
         raise ValueError(f"CPU_NUM_DEVICES is {text!r}. Set it to a number of replicas, or unset it.")
-    return int(text)
+    num_threads = int(text)
+    if num_threads == 1 or nprocs == 1:
+        return LaunchPlan(check_num_cpu_processes(nprocs), environment, _PRELOAD)
+    _check_one_or_all(nprocs, num_threads)
+    return LaunchPlan(1, environment | replica_thread_variables(num_threads), _PRELOAD, uses_replicas=True)
 
 
-def _wants_all(nprocs: int | None, devices: int) -> bool:
-    if nprocs not in (None, 1, devices):
+def _check_one_or_all(nprocs: int | None, num_devices: int) -> None:
+    if nprocs not in (None, 1, num_devices):
         raise ValueError(
-            f"nprocs is {nprocs}, but torch_xla's launcher allows only 1 or {devices} here. "
+            f"nprocs is {nprocs}, but torch_xla's launcher allows only 1 or {num_devices} here. "
             "Pass one of those, or None for all."
         )
-    return nprocs != 1

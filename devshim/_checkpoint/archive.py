@@ -1,6 +1,7 @@
-"""The bytes of a checkpoint: `torch.save`'s zip, with a checksum for every byte.
+"""The bytes of a checkpoint: `torch.save`'s zip, with a checksum over every byte.
 
-The zip's own checksums cover its entries. The seal, in the zip's comment, covers the rest.
+The zip's own checksums cover the data of its entries, though `torch.load` never checks them. devshim adds one over
+all the other bytes, the headers, and stores it in the zip's comment, which `torch.load` ignores.
 """
 
 import os
@@ -10,83 +11,103 @@ import struct
 import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 
-_SEAL = b"devshim 1 %08x"
-_SEAL_BYTES = len(_SEAL % 0)
-_UNSEALED_END = re.compile(rb"PK\x05\x06.{16}\0\0", re.DOTALL)
-_LOCAL_HEADER = struct.Struct("<26xHH")
+_COMMENT = b"devshim 1 %08x"
+_COMMENT_BYTES = len(_COMMENT % 0)
+# A zip ends with a record of 22 bytes, whose last two are the length of the comment that follows.
+_END_RECORD_BYTES = 22
+_END_RECORD_WITHOUT_COMMENT = re.compile(rb"PK\x05\x06.{16}\0\0", re.DOTALL)
+_COMMENT_LENGTH = struct.Struct("<H")
+# An entry's header ends with the lengths of its name and of its extra field, which come before its data.
+_ENTRY_HEADER = struct.Struct("<26xHH")
 
 
-class Unreadable(Exception):
-    """Says what is wrong with a file, after its name."""
+class UnreadableArchive(Exception):
+    """The message says what is wrong with a file, and is meant to follow its name."""
+
+
+class Loaded(NamedTuple):
+    contents: Any
+    fingerprint: int  # Tells one file from another.
 
 
 def dump(contents: Any, file: IO[bytes]) -> None:
-    had_checksums = torch.serialization.get_crc32_options()
+    """Write a checkpoint to a file that is open for both writing and reading."""
+    had_checksums_on = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:
         torch.save(contents, file)
-    except RuntimeError as error:  # torch's writer hides the disk's own error
-        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):  # torch's writer hides the disk's own error.
+            raise error.__context__ from None
+        raise
     finally:
-        torch.serialization.set_crc32_options(had_checksums)
+        torch.serialization.set_crc32_options(had_checksums_on)
     entries = zipfile.ZipFile(file).infolist()
-    end = file.seek(-2, os.SEEK_END) + 2
-    file.write(struct.pack("<H", _SEAL_BYTES))
-    file.write(_SEAL % _checksum_between(file, entries, end))
+    file.seek(-_COMMENT_LENGTH.size, os.SEEK_END)
+    file.write(_COMMENT_LENGTH.pack(_COMMENT_BYTES))
+    file.write(_COMMENT % _header_checksum(file, entries, end=file.tell()))
     file.flush()
 
 
-def _checksum_between(file: IO[bytes], entries: list[zipfile.ZipInfo], end: int) -> int:
-    """Of all bytes before `end` that are no entry's data."""
-    checksum = position = 0
+def load(file: IO[bytes], same_file: IO[bytes]) -> Loaded:
+    """Read and verify a checkpoint. It is open twice, so that both can happen at once."""
+    try:
+        size = same_file.seek(0, os.SEEK_END)
+        same_file.seek(0)
+        if same_file.read(2) != b"PK":  # torch's format from before 1.6 has no checksums.
+            return Loaded(_unpickle(file), size)
+        return _load_zip(file, same_file, size)
+    except (UnreadableArchive, MemoryError):
+        raise
+    except Exception as error:  # Damage can surface as almost any error.
+        reason = str(error).split(". ")[0].strip() or type(error).__name__
+        raise UnreadableArchive(f"is damaged, or is not a checkpoint ({reason:.200}). Use an earlier copy.") from None
+
+
+def _load_zip(file: IO[bytes], same_file: IO[bytes], size: int) -> Loaded:
+    archive = zipfile.ZipFile(same_file)
+    entries = archive.infolist()
+    checksum = _header_checksum(same_file, entries, end=size - _COMMENT_BYTES)
+    same_file.seek(-_END_RECORD_BYTES, os.SEEK_END)
+    last_bytes = same_file.read()
+    if _END_RECORD_WITHOUT_COMMENT.fullmatch(last_bytes):
+        # Plain `torch.save` wrote this file, and it can be told to leave the checksums out.
+        entries = [entry for entry in entries if entry.CRC]
+    elif not last_bytes.endswith(_COMMENT % checksum):
+        raise zipfile.BadZipFile("its headers do not match their checksum")
+    # Only the tensors' bytes are safe to read while they are still being verified.
+    tensor_entries = [entry for entry in entries if "/data/" in entry.filename]
+    _verify(archive, [entry for entry in entries if "/data/" not in entry.filename])
+    with ThreadPoolExecutor(1) as pool:
+        verification = pool.submit(_verify, archive, tensor_entries)
+        contents = _unpickle(file)
+        verification.result()
+    return Loaded(contents, checksum)
+
+
+def _header_checksum(file: IO[bytes], entries: list[zipfile.ZipInfo], end: int) -> int:
+    """Return the CRC-32 of all bytes before `end` that are no entry's data. The file is left at `end`."""
+    checksum = 0
+    position = 0
     for entry in entries:
         file.seek(entry.header_offset)
-        start = entry.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
+        name_bytes, extra_bytes = _ENTRY_HEADER.unpack(file.read(_ENTRY_HEADER.size))
+        data_start = entry.header_offset + _ENTRY_HEADER.size + name_bytes + extra_bytes
         file.seek(position)
-        checksum = zlib.crc32(file.read(max(start - position, 0)), checksum)
-        position = min(start + entry.compress_size, end)
+        checksum = zlib.crc32(file.read(max(data_start - position, 0)), checksum)
+        position = min(data_start + entry.compress_size, end)
     file.seek(position)
     return zlib.crc32(file.read(end - position), checksum)
-
-
-def parse(file: IO[bytes], twin: IO[bytes]) -> tuple[Any, int]:
-    """The contents, and a number that tells one file from another. `twin` is the same file, opened again."""
-    try:
-        size = twin.seek(0, os.SEEK_END)
-        twin.seek(0)
-        if twin.read(2) != b"PK":  # torch's old format has no checksums
-            return _unpickle(file), size
-        archive = zipfile.ZipFile(twin)
-        entries = archive.infolist()
-        checksum = _checksum_between(twin, entries, size - _SEAL_BYTES)
-        twin.seek(-22, os.SEEK_END)
-        tail = twin.read()
-        if _UNSEALED_END.fullmatch(tail):
-            entries = [entry for entry in entries if entry.CRC]  # torch.save can be told to leave them out
-        elif not tail.endswith(_SEAL % checksum):
-            raise zipfile.BadZipFile("its headers do not match their checksum")
-        # Only the tensors' bytes are safe to read while they are still being checked.
-        _verify(archive, [entry for entry in entries if "/data/" not in entry.filename])
-        with ThreadPoolExecutor(1) as pool:
-            verifying = pool.submit(_verify, archive, [entry for entry in entries if "/data/" in entry.filename])
-            contents = _unpickle(file)
-            verifying.result()
-        return contents, checksum
-    except (Unreadable, MemoryError):
-        raise
-    except Exception as error:  # damage can surface as almost any error
-        reason = str(error).split(". ")[0].strip() or type(error).__name__
-        raise Unreadable(f"is damaged, or is not a checkpoint ({reason:.200}). Use an earlier copy.") from None
 
 
 def _verify(archive: zipfile.ZipFile, entries: list[zipfile.ZipInfo]) -> None:
     for entry in entries:
         with archive.open(entry) as data:
-            while data.read(1 << 20):
+            while data.read(1 << 20):  # zipfile compares the checksum when it gets to the end.
                 pass
 
 
@@ -94,10 +115,10 @@ def _unpickle(file: IO[bytes]) -> Any:
     try:
         return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
     except pickle.UnpicklingError as error:
-        needed = re.search(r"GLOBAL (\S+)", str(error))
-        if needed is None:
+        refused_global = re.search(r"GLOBAL (\S+)", str(error))
+        if refused_global is None:
             raise pickle.UnpicklingError("it is not a pickle of plain data") from None
-        raise Unreadable(
-            f"needs {needed[1]} to load, and devshim never runs code from a file. If you trust the file, open it "
-            "with torch.load(weights_only=False), and save its tensors and plain values again."
+        raise UnreadableArchive(
+            f"needs {refused_global[1]} to load, and devshim never runs code from a file. If you trust the file, open "
+            "it with torch.load(weights_only=False), and save its tensors and plain values again."
         ) from None

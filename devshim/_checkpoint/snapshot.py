@@ -1,5 +1,6 @@
 """Turns the user's objects into what `torch.load(weights_only=True)` opens on any machine."""
 
+import functools
 import os
 import pickle
 from collections import Counter, OrderedDict
@@ -9,135 +10,140 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _tree
-from .._collectives.cargo import is_sharded
-from .._errors import CheckpointError
-from .._world import Session
+from .._backends import Backend
+from .._utils import compat, pytree
+from .._utils.arrays import is_array, is_numpy_scalar
+from .._utils.errors import CheckpointError
+from .._utils.tensors import is_sharded
+from .state_dicts import get_metadata, is_stateful, rename_keys, set_metadata, strip_wrappers
 
-_VALUES = {type(None), bool, int, float, complex, str, bytes, bytearray}
+# The types that `weights_only` loading accepts, besides tensors. It refuses their subclasses.
+_PYTHON_VALUES = {type(None), bool, int, float, complex, str, bytes, bytearray}
 _TORCH_VALUES = {torch.Size, torch.dtype, torch.device, torch.layout, torch.qscheme}
 _MAPPINGS = {dict, OrderedDict, Counter}
+_COLLECTIONS = {list, tuple, set}
 
 
-def is_stateful(obj: object) -> bool:
-    return callable(getattr(type(obj), "state_dict", None))
-
-
-def plain_key(module: Any, key: str) -> str:
-    """A key of `module`'s state, without what DDP and `torch.compile` add to it at any depth."""
-    kept = []
-    for part in key.split("."):
-        is_parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
-        if part != "_orig_mod" and not (part == "module" and is_parallel):
-            kept.append(part)
-        module = getattr(module, "_modules", {}).get(part)
-    return ".".join(kept)
-
-
-def renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> "OrderedDict[str, Any]":
-    new: Any = OrderedDict((rename(key), value) for key, value in state.items())
-    if hasattr(state, "_metadata"):
-        new._metadata = renamed(state._metadata, rename)
-    return new  # type: ignore[no-any-return]
-
-
-class _State:
-    """What a `state_dict()` returned. The user did not choose its containers, so they are not held against them."""
+class _StateDict:
+    """Marks what a `state_dict()` returned. The user didn't choose its mappings, so any kind is stored as a dict."""
 
     def __init__(self, owner: Any) -> None:
         self.value = owner.state_dict()
         if isinstance(owner, nn.Module):
-            self.value = renamed(self.value, lambda key: plain_key(owner, key))
+            self.value = rename_keys(self.value, functools.partial(strip_wrappers, owner))
 
 
-def with_states(obj: Any) -> Any:
+def collect_states(obj: Any) -> Any:
+    """Return `obj` with each object that has a `state_dict()` replaced by that."""
     try:
-        return _tree.map_leaves(lambda leaf: _State(leaf) if is_stateful(leaf) else leaf, obj, is_stateful)
-    except _tree.NestError as error:
+        return pytree.map_leaves(lambda leaf: _StateDict(leaf) if is_stateful(leaf) else leaf, obj, is_stateful)
+    except pytree.TooDeepError as error:
         raise CheckpointError(f"{error} Nothing was written.") from None
 
 
-def storable(states: Any, session: Session) -> Any:
-    """The result of `with_states` as plain values and CPU tensors, or a `CheckpointError` that names the value."""
-    away: dict[int, torch.Tensor] = {}
+def to_storable(states: Any, backend: Backend) -> Any:
+    """Return the result of `collect_states` as plain values and CPU tensors, or raise a `CheckpointError`."""
+    device_tensors: dict[int, torch.Tensor] = {}  # Both are keyed by the id of the tensor on the device.
+    cpu_copies: dict[int, torch.Tensor] = {}
 
-    def note(tensor: torch.Tensor) -> torch.Tensor:
+    def collect(tensor: torch.Tensor) -> torch.Tensor:
         if not (tensor.is_cpu or tensor.is_meta):
-            away[id(tensor)] = tensor
+            device_tensors[id(tensor)] = tensor
         return tensor
 
-    def on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-        if not (tensor.is_cpu or tensor.is_meta):
-            return fetched[id(tensor)]
+    def to_cpu(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in cpu_copies:
+            return cpu_copies[id(tensor)]
+        # `torch.save` would store a tensor's Python attributes too, and they could be anything.
         return tensor if tensor.is_leaf and not vars(tensor) else tensor.detach()
 
-    _plain(states, "obj", note)
-    fetched = dict(zip(away, _download_tied(list(away.values()), session))) if away else {}
-    return _plain(states, "obj", on_cpu)
+    # The first walk refuses what can't be stored, and finds the device's tensors, which then come in one transfer.
+    _PlainCopier(collect).copy(states, "obj")
+    if device_tensors:
+        cpu_copies.update(zip(device_tensors, _download_keeping_ties(list(device_tensors.values()), backend)))
+    return _PlainCopier(to_cpu).copy(states, "obj")
 
 
-def _download_tied(tensors: list[torch.Tensor], session: Session) -> list[torch.Tensor]:
-    """Tied weights, which a state dict holds as separate objects, become one CPU tensor."""
-    copies = session.backend.download(tensors)
-    firsts: dict[object, torch.Tensor] = {}
-    for index, (tensor, copy) in enumerate(zip(tensors, copies)):
+def _download_keeping_ties(tensors: list[torch.Tensor], backend: Backend) -> list[torch.Tensor]:
+    """Tied weights, which a state dict holds as separate objects, become one CPU tensor and are stored once."""
+    cpu_copies = backend.download(tensors)
+    first_copies: dict[object, torch.Tensor] = {}
+    for index, (tensor, cpu_copy) in enumerate(zip(tensors, cpu_copies)):
         if tensor.layout is torch.strided:
+            first_copy = first_copies.setdefault((compat.storage_id(tensor), tensor.shape, tensor.dtype), cpu_copy)
             # XLA reports the same storage, offset and strides for different views, so the values decide.
-            first = firsts.setdefault((tensor.untyped_storage()._cdata, tensor.shape, tensor.dtype), copy)
-            if first is not copy and torch.equal(first, copy):
-                copies[index] = first
-    return copies
+            if first_copy is not cpu_copy and torch.equal(first_copy, cpu_copy):
+                cpu_copies[index] = first_copy
+    return cpu_copies
 
 
-def _plain(value: Any, path: str, move: Callable[[torch.Tensor], Any], in_state: bool = False, depth: int = 0) -> Any:
-    def child(key: object, item: Any) -> Any:
-        return _plain(item, _tree.child_path(path, key), move, in_state, depth + 1)
+class _PlainCopier:
+    """Copies a nest into the types that `weights_only` loading accepts, with `convert_tensor` applied to tensors.
 
-    kind = type(value)
-    if depth > _tree.MAX_DEPTH:
-        raise _refusal(f"{path:.80}", "part of a cycle, or nested too deep", "Store a flatter nest")
-    if kind is _State:
-        return _plain(value.value, path, move, True, depth)
-    if isinstance(value, torch.Tensor) and is_sharded(value):
-        raise _refusal(path, "sharded over the ranks", "Save it with torch.distributed.checkpoint")
-    if kind is torch.Tensor or kind is nn.Parameter:
-        return move(value)
-    if kind in _MAPPINGS or (in_state and isinstance(value, Mapping)):
-        new: Any = (kind if kind in _MAPPINGS else dict)()
-        for key, item in value.items():
-            new[_plain(key, f"A key of {path}", move, in_state, depth + 1)] = child(key, item)
-        if kind is OrderedDict and hasattr(value, "_metadata"):
-            new._metadata = child(_tree.Attribute("_metadata"), value._metadata)
-        return new
-    if kind in (list, tuple, set):
-        return kind(child(index, item) for index, item in enumerate(value))
+    `pytree.map_leaves` won't do here, because it keeps each container's type and doesn't look at keys.
+    """
+
+    def __init__(self, convert_tensor: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._convert_tensor = convert_tensor
+
+    def copy(self, value: Any, path: str, in_state_dict: bool = False, depth: int = 0) -> Any:
+        cls = type(value)
+        if depth > pytree.MAX_DEPTH:
+            raise _refusal(f"{path:.80}", "part of a cycle, or nested too deep", "Store a flatter nest")
+        if cls is _StateDict:
+            return self.copy(value.value, path, in_state_dict=True, depth=depth)
+        if isinstance(value, torch.Tensor) and is_sharded(value):
+            raise _refusal(path, "sharded over the ranks", "Save it with torch.distributed.checkpoint")
+        if cls is torch.Tensor or cls is nn.Parameter:
+            return self._convert_tensor(value)
+        if cls in _MAPPINGS or (in_state_dict and isinstance(value, Mapping)):
+            return self._copy_mapping(value, path, in_state_dict, depth + 1)
+        if cls in _COLLECTIONS:
+            return cls(
+                self.copy(item, pytree.child_path(path, index), in_state_dict, depth + 1)
+                for index, item in enumerate(value)
+            )
+        return _plain_value(value, path)
+
+    def _copy_mapping(self, mapping: Mapping[Any, Any], path: str, in_state_dict: bool, depth: int) -> Any:
+        copied: Any = type(mapping)() if type(mapping) in _MAPPINGS else {}
+        for key, item in mapping.items():
+            copied_item = self.copy(item, pytree.child_path(path, key), in_state_dict, depth)
+            copied[self.copy(key, f"A key of {path}", in_state_dict, depth)] = copied_item
+        if type(mapping) is OrderedDict and (metadata := get_metadata(mapping)) is not None:
+            set_metadata(copied, self.copy(metadata, f"The metadata of {path}", in_state_dict, depth))
+        return copied
+
+
+def _plain_value(value: Any, path: str) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if _tree.is_numpy_scalar(value) and type(value.item()) in _VALUES:
-        return _plain(value.item(), path, move)
     if isinstance(value, torch.torch_version.TorchVersion):
         return str.__str__(value)
-    if kind is int and pickle.dumps(value, 2)[2:3] == pickle.LONG4:
+    if is_numpy_scalar(value) and type(value.item()) in _PYTHON_VALUES:
+        value = value.item()
+    # These two are pickled with instructions that `weights_only` loading refuses.
+    if type(value) is int and pickle.dumps(value, protocol=2)[2:3] == pickle.LONG4:
         raise _refusal(path, "an integer of more than 2,039 bits", "Store it as a string")
-    if kind is bytes and not value:
+    if type(value) is bytes and not value:
         raise _refusal(path, "empty bytes", "Store None or a bytearray")
-    if kind in _VALUES or kind in _TORCH_VALUES:
+    if type(value) in _PYTHON_VALUES or type(value) in _TORCH_VALUES:
         return value
-    raise _refusal(path, f"a {kind.__name__}", _cure(value))
+    raise _refusal(path, f"a {type(value).__name__}", _hint_for(value))
 
 
-def _cure(value: object) -> str:
-    if _tree.is_array(value):
+def _hint_for(value: object) -> str:
+    if is_array(value):
         return "Store torch.from_numpy(array), or array.tolist()"
     if isinstance(value, torch.Tensor):
         return "Store its .as_subclass(torch.Tensor)"
-    if _tree.split(value) is not None:
+    if pytree.as_node(value) is not None:
         return "Store its contents as a dict, list, tuple or set"
     return "Store tensors, numbers, strings, lists and dicts, or give its class state_dict() and load_state_dict()"
 
 
-def _refusal(path: str, what: str, cure: str) -> CheckpointError:
+def _refusal(path: str, description: str, hint: str) -> CheckpointError:
     return CheckpointError(
-        f"{path} is {what}, which can't go in a file that torch.load(weights_only=True) opens anywhere. "
-        f"{cure}. Nothing was written."
+        f"{path} is {description}, which can't go in a file that torch.load(weights_only=True) opens anywhere. "
+        f"{hint}. Nothing was written."
     )

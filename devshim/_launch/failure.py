@@ -1,126 +1,183 @@
-"""Brings a rank's exception to the caller as itself, with one short traceback."""
+"""Brings a rank's exception to the caller as itself, with a short traceback that names the rank."""
 
-import ast
-import contextlib
 import re
-import sys
 import traceback
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NamedTuple
 
-from .._errors import RankError
-from .._frames import is_devshim_file, is_user_file
+from .._utils.errors import RankError
+from .._utils.frames import is_devshim_file, is_user_file
+from .._utils.log import log_and_ignore
 
-# Two lines a frame. With the caller's own frames and the message, a traceback stays under 30 lines.
-_LINES_FOR_FRAMES_AND_MESSAGE = 18
+# With the caller's own frames, this keeps a traceback under 30 lines. Each frame takes two.
+_MAX_LINES_OF_FRAMES_AND_MESSAGE = 18
+_MIN_FRAMES = 3
+_MAX_CAUSES = 3
 _BROKEN_CONNECTION = re.compile(r"gloo|NCCL|by peer|Broken pipe", re.IGNORECASE)
+
+Dumps = Callable[[object], bytes]
+Loads = Callable[[bytes], Any]
 
 
 class Frame(NamedTuple):
-    file: str
-    line: int
-    name: str
-    first_line: int
+    filename: str
+    line_number: int
+    function_name: str
 
 
 class Failure(NamedTuple):
+    """An exception on its way from a rank to the supervisor."""
+
     rank: int
-    kind: str
+    type_name: str
     message: str
-    frames: list[Frame]
-    cause: str | None
-    pickles: list[bytes]  # the best way to rebuild the exception first
+    frames: list[Frame]  # Without devshim's own.
+    pickles: list[bytes]  # Several ways to rebuild the exception, the most faithful first.
+    cause: "Failure | None"  # Its `__cause__`, or else the exception during whose handling it was raised.
+    is_cause_explicit: bool
 
     @staticmethod
-    def of(rank: int, error: BaseException, dumps: Callable[[object], bytes]) -> "Failure":
-        frames, cause = _frames(error), error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-        if isinstance(error, SystemExit):
-            error = RankError(
-                f"Rank {rank} exited early, with sys.exit({error.code!r}) (exit code "
-                f"{error.code if isinstance(error.code, int) else int(error.code is not None)}). "
-                "Return from the function, or raise an exception."
-            )
-        message, pickles, attributes = _text(error), [], {}
-        for name, value in vars(error).items():
-            with contextlib.suppress(Exception):
-                dumps(value)
-                attributes[name] = value
-        for form in (error, *(_Bare(type(error), args, attributes) for args in (error.args, (message,)))):
-            with contextlib.suppress(Exception):
-                pickles.append(dumps(form))
-        where = "".join(f", at {file}:{line}" for file, line, *_ in _frames(cause)[-1:]) if cause else ""
-        summary = f"{type(cause).__name__}: {_text(cause).partition(chr(10))[0]}{where}" if cause else None
-        return Failure(rank, type(error).__name__, message, frames, summary, pickles)
+    def capture(rank: int, error: BaseException, dumps: Dumps, max_causes: int = _MAX_CAUSES) -> "Failure":
+        frames = _frames_of(error)
+        is_cause_explicit = error.__cause__ is not None
+        cause = error.__cause__ if is_cause_explicit or error.__suppress_context__ else error.__context__
+        captured_cause = None
+        if cause is not None and max_causes > 0:
+            captured_cause = Failure.capture(rank, cause, dumps, max_causes - 1)
+        if isinstance(error, SystemExit):  # Raised in the caller, it would end the program without a word.
+            error = _early_exit_error(rank, error)
+        pickles = _pickle_exception(error, dumps)
+        return Failure(
+            rank, type(error).__name__, _message_of(error), frames, pickles, captured_cause, is_cause_explicit
+        )
 
     @property
     def may_be_a_consequence(self) -> bool:
         """Whether this is how a rank fails when another one is gone."""
         return bool(_BROKEN_CONNECTION.search(self.message))
 
-    def rebuilt(self, loads: Callable[[bytes], Any], remark: str = "") -> BaseException:
-        errors: list[BaseException] = []
+    def to_exception(self, loads: Loads, remark: str = "") -> BaseException:
+        """Rebuild the exception, with a note that names the rank and ends with `remark`."""
+        error = self._rebuild(loads)
+        note = f"Raised on rank {self.rank}"
+        if num_left_out := len(self.frames) - len(self._frames_to_show()):
+            note += f" ({num_left_out} frames are left out)"
+        if self.cause is not None:
+            note += f", after {self.cause.summary()}"
+        # Python 3.10 has no `add_note`, and a frozen dataclass allows no assignment.
+        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), f"{note}.{remark}"]
+        return error
+
+    def summary(self) -> str:
+        first_line = self.message.partition("\n")[0]
+        location = f", at {self.frames[-1].filename}:{self.frames[-1].line_number}" if self.frames else ""
+        return f"{self.type_name}: {first_line}{location}"
+
+    def _rebuild(self, loads: Loads) -> BaseException:
+        error = self._unpickle(loads)
+        if self.cause is not None:
+            attribute = "__cause__" if self.is_cause_explicit else "__context__"
+            object.__setattr__(error, attribute, Failure._rebuild(self.cause, loads))
+        frames = self._frames_to_show()
+        if frames:
+            frames[0] = frames[0]._replace(function_name=f"{frames[0].function_name}, on rank {self.rank}")
+        return BaseException.with_traceback(error, _build_traceback(frames))
+
+    def _unpickle(self, loads: Loads) -> BaseException:
+        candidates: list[BaseException] = []
         for data in self.pickles:
-            with contextlib.suppress(Exception):
-                errors.append(loads(data))
-        errors = [error for error in errors if _text(error) == self.message] or errors
-        error = errors[0] if errors else RankError(f"Rank {self.rank} raised {self.kind}: {self.message}")
-        frames = _shortened(self.frames, len(self.message.splitlines()))
-        left_out = f" ({len(self.frames) - len(frames)} frames are left out)" * (frames != self.frames)
-        note = f"Raised on rank {self.rank}{left_out}" + (f", after {self.cause}." if self.cause else ".") + remark
-        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
-        frames = [first._replace(name=f"{first.name}, on rank {self.rank}") for first in frames[:1]] + frames[1:]
-        return BaseException.with_traceback(error, _traceback(frames))
+            with log_and_ignore("unpickle a rank's exception", Exception):
+                candidates.append(loads(data))
+        # An exception whose `__init__` builds the message can unpickle without an error, but with another message.
+        for candidate in candidates:
+            if _message_of(candidate) == self.message:
+                return candidate
+        return candidates[0] if candidates else RankError(f"Rank {self.rank} raised {self.type_name}: {self.message}")
+
+    def _frames_to_show(self) -> list[Frame]:
+        """If there are too many, keep the user's outermost and innermost frames, and the one that raised."""
+        max_frames = max((_MAX_LINES_OF_FRAMES_AND_MESSAGE - len(self.message.splitlines())) // 2, _MIN_FRAMES)
+        if len(self.frames) <= max_frames:
+            return list(self.frames)
+        *outer_frames, raising_frame = self.frames
+        user_frames = [frame for frame in outer_frames if is_user_file(frame.filename)]
+        num_outermost = max_frames // 3
+        num_innermost = max_frames - num_outermost - 1
+        return [*user_frames[:num_outermost], *user_frames[num_outermost:][-num_innermost:], raising_frame]
 
 
-def _shortened(frames: list[Frame], message_lines: int) -> list[Frame]:
-    """Keeps the user's outermost and innermost frames, and the one that raised."""
-    room = max((_LINES_FOR_FRAMES_AND_MESSAGE - message_lines) // 2, 3)
-    if len(frames) <= room:
-        return frames
-    users = [frame for frame in frames[:-1] if is_user_file(frame.file)]
-    del users[room // 3 : max(len(users) - (room - 1 - room // 3), 0)]
-    return [*users, frames[-1]]
+def _early_exit_error(rank: int, system_exit: SystemExit) -> RankError:
+    code = system_exit.code
+    exit_code = code if isinstance(code, int) else 1
+    if code is None:
+        exit_code = 0
+    return RankError(
+        f"Rank {rank} exited early, with sys.exit({code!r}) (exit code {exit_code}). "
+        "Return from the function, or raise an exception."
+    )
 
 
-class _Bare:
-    """An exception without a call to its `__init__`, whose arguments need not be its `args`."""
+def _pickle_exception(error: BaseException, dumps: Dumps) -> list[bytes]:
+    """Pickle it as it is, then without calling its `__init__`, and then also with only its message as `args`."""
+    attributes = {}
+    for name, value in vars(error).items():
+        with log_and_ignore(f"pickle the attribute {name!r} of an exception", Exception):
+            dumps(value)
+            attributes[name] = value
+    forms = [
+        error,
+        _ExceptionWithoutInit(type(error), error.args, attributes),
+        _ExceptionWithoutInit(type(error), (_message_of(error),), attributes),
+    ]
+    pickles = []
+    for form in forms:
+        with log_and_ignore("pickle an exception", Exception):
+            pickles.append(dumps(form))
+    return pickles
 
-    def __init__(self, *parts: Any) -> None:
-        self._parts = parts
+
+class _ExceptionWithoutInit:
+    """Unpickles as an exception whose `__init__` is never called, since that may take other arguments than `args`."""
+
+    def __init__(self, cls: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> None:
+        self._arguments = (cls, args, attributes)
 
     def __reduce__(self) -> Any:
-        return _bare, self._parts
+        return _new_exception, self._arguments
 
 
-def _bare(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
-    error = kind.__new__(kind)
+def _new_exception(cls: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
+    error = cls.__new__(cls)
     error.args = args
     vars(error).update(attributes)
     return error
 
 
-def _text(error: BaseException) -> str:
+def _message_of(error: BaseException) -> str:
     try:
         return str(error)
     except Exception:
         return repr(error.args)
 
 
-def _frames(error: BaseException) -> list[Frame]:
-    places = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    frames = [Frame(code.co_filename, line or 1, code.co_name, code.co_firstlineno) for code, line in places]
-    return [frame for frame in frames if not is_devshim_file(frame.file)]
+def _frames_of(error: BaseException) -> list[Frame]:
+    return [
+        Frame(frame.f_code.co_filename, line_number or 1, frame.f_code.co_name)
+        for frame, line_number in traceback.walk_tb(error.__traceback__)
+        if not is_devshim_file(frame.f_code.co_filename)
+    ]
 
 
-def _traceback(frames: list[Frame]) -> TracebackType | None:
-    """Real traceback objects, so that Python, IPython and pytest each show them in their own way."""
+def _build_traceback(frames: list[Frame]) -> TracebackType | None:
+    """Return real traceback objects, so that Python, IPython and pytest each show them in their own way."""
+    import tblib  # Only a failed launch needs it.
+
     chain = None
-    for file, line, name, first_line in reversed(frames):
-        tree, offset = ast.parse("frame()", mode="eval"), max(line - first_line, 0) + 1
-        for node in ast.walk(tree.body):  # with no columns, so that nothing is underlined
-            vars(node).update(lineno=offset, end_lineno=offset, col_offset=-1, end_col_offset=-1)
-        code = compile(tree, file, "eval").replace(co_name=name, co_firstlineno=first_line)
-        frame = eval(code, {"frame": sys._getframe})
-        chain = TracebackType(chain, frame, frame.f_lasti, line)
+    for filename, line_number, function_name in reversed(frames):
+        code = {"co_filename": filename, "co_name": function_name}
+        frame = {"f_globals": {}, "f_code": code, "f_lineno": line_number}
+        entry = tblib.Traceback.from_dict({"tb_frame": frame, "tb_lineno": line_number, "tb_next": None}).as_traceback()
+        # With no instruction offset, Python doesn't underline columns, which would be those of tblib's stand-in code.
+        chain = TracebackType(chain, entry.tb_frame, -1, line_number)
     return chain

@@ -1,212 +1,237 @@
-"""The caller's side of a launch: it starts the ranks, passes on their output, and decides how the launch ended."""
+"""The caller's side of a launch: it starts the workers, listens to them, and decides how the launch ended."""
 
-import codecs
 import contextlib
-import os
 import sys
 import tempfile
 import time
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple
 
 import torch
 
-from .._agreement import Hub, name_ranks
-from .._backends import Backend, Plan
-from .._errors import RankError
-from . import autopsy, keeper, server
+from .._backends import Backend, LaunchPlan, RankInfo
+from .._runtime.control import Coordinator
+from .._utils.errors import RankError
+from .._utils.log import log_and_ignore
+from .._utils.text import format_ranks
+from . import diagnostics, fork_server, reaper
 from .failure import Failure
 from .job import Job
-from .rank import Finished, Started, announce, stack_file
-from .setup import Setup
+from .messages import RankFinished, RankStarted, StartWorkers, WorkerExited, WorkerSetup, WorkersStarted, stack_file
+from .output import OutputRelay
+from .rank_function import print_launch_line
+from .settings import CallerSettings
 
-# How long a death may take to be reported, after it has broken another rank's connection.
-_CAUSE_SECONDS = 2.0
-# How long ranks that have all finished get for their atexit functions and threads.
+# macOS's frameworks don't survive a fork, so there each worker is a new interpreter.
+FORK_IS_SAFE = sys.platform == "linux"
+# How long a worker's death may take to be reported, after it has broken another rank's connection.
+_DEATH_REPORT_SECONDS = 2.0
+# How long the workers get for their threads and `atexit` functions, once all ranks have finished.
 _EXIT_SECONDS = 60.0
-_slow_imports: set[str] = set()
+_MAX_RANKS_TO_LOCATE = 8
+
+# What the fork server imports for this launch and all later ones, besides the backend's own modules.
+_extra_imports: set[str] = set()
 
 
-def _preload_dynamo() -> None:
-    """Every optimizer imports it, which takes seconds. Where ranks need it, the server does that once for all."""
-    if not torch.accelerator.device_count():  # it might start CUDA
-        _slow_imports.add("torch._dynamo")
-
-
-class _Relay:
-    """A notebook and pytest only see what is written to `sys.stdout`. A terminal is handed over as it is."""
-
-    def __init__(self, stream: TextIO | None) -> None:
-        self._stream, self._decoder = stream, codecs.getincrementaldecoder("utf-8")("replace")
-        self._source, self.sink = os.pipe()
-        self._kept_open = os.dup(self.sink)  # so that the pipe is only ever readable for output
-        os.set_blocking(self._source, False)
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()  # type: ignore[union-attr]
-            if stream and stream.isatty():
-                os.dup2(stream.fileno(), self.sink)
-
-    def fileno(self) -> int:
-        return self._source
-
-    def pass_on(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            text = self._decoder.decode(os.read(self._source, 1 << 20))
-            if self._stream is not None:
-                self._stream.write(text)
-                self._stream.flush()
-
-    def close(self) -> None:
-        try:
-            self.pass_on()
-        finally:
-            for descriptor in (self._source, self.sink, self._kept_open):
-                os.close(descriptor)
+class _RunningRank(NamedTuple):
+    process_index: int
+    thread_id: int
 
 
 class Supervisor:
-    def __init__(self, job: Job, plan: Plan, backend: Backend, seed: int, timeout: float) -> None:
-        cores = torch.get_num_threads()
-        threads = cores if "OMP_NUM_THREADS" in os.environ else max(cores // plan.processes, 1)
-        self._job, self._plan, self._label = job, plan, backend.label()
-        self._setup = Setup(plan, backend.name, seed, timeout, job.spans, threads)
-        self._stack = contextlib.ExitStack()
-        self._ranks: dict[int, tuple[int, Started]] = {}  # with each one's process
-        self._results: dict[int, bytes] = {}
+    """One launch, on this node."""
+
+    def __init__(self, job: Job, plan: LaunchPlan, backend: Backend, seed: int, timeout: float) -> None:
+        self._job = job
+        self._plan = plan
+        self._backend_label = backend.label()
+        settings = CallerSettings.capture(plan.num_processes)
+        self._setup = WorkerSetup(plan, backend.name, seed, timeout, job.layout, settings)
+        self._cleanup = contextlib.ExitStack()
+        # The device's runtime may decide how many ranks there are, so that is learned from the first one to start.
+        self._first_rank: RankInfo | None = None
+        self._coordinator: Coordinator | None = None
+        self._running_ranks: dict[int, _RunningRank] = {}
+        self._pickled_results: dict[int, bytes] = {}  # By rank.
         self._failures: list[Failure] = []
-        self._exits: list[keeper.Exit] = []
+        self._exits: list[WorkerExited] = []
 
     def run(self) -> list[Any] | BaseException:
-        """The results, or the error for `spawn` to raise: no frame of this class belongs in its traceback."""
-        with self._stack:
-            self._start()
-            while not (self._failures or self._exits or self._has_all(self._results)):
-                self._listen(None)
-            if not self._has_all(self._results):
-                return self._cause()
-            self._release()
-        seat = next(iter(self._ranks.values()))[1].seat
-        if not seat.is_one_host:  # on several hosts, each rank has fetched every result
-            return self._job.loads(self._results[seat.rank])  # type: ignore[no-any-return]
-        return [self._job.loads(self._results.pop(rank)) for rank in range(seat.size)]
+        """Return the results, or the error for `spawn` to raise. Raising it here would add frames to its traceback."""
+        with self._cleanup:
+            self._start_workers()
+            while not (self._failures or self._exits or self._have_all_finished()):
+                self._handle_events(timeout=None)
+            if not self._have_all_finished():
+                return self._find_root_cause()
+            self._let_workers_exit()
+        assert self._first_rank is not None
+        if self._first_rank.is_single_node:
+            # Each pickle is dropped as it is read, since results can be large.
+            ranks = range(self._first_rank.world_size)
+            return [self._job.loads_from_rank(self._pickled_results.pop(rank)) for rank in ranks]
+        # On several nodes, each rank has gathered all the results.
+        results: list[Any] = self._job.loads_from_rank(self._pickled_results[self._first_rank.rank])
+        return results
 
-    def _has_all(self, by_rank: dict[int, Any]) -> bool:
-        return any(len(by_rank) == started.seat.local_size for _, started in self._ranks.values())
+    def _have_all_finished(self) -> bool:
+        return self._first_rank is not None and len(self._pickled_results) == self._first_rank.local_world_size
 
-    def _start(self) -> None:
-        stack = self._stack
-        self._relays = [stack.enter_context(contextlib.closing(_Relay(stream))) for stream in (sys.stdout, sys.stderr)]
-        with contextlib.ExitStack() as handed_over:
-            pairs = [Pipe() for _ in range(self._plan.processes + 1)]
-            self._lifeline, *self._controls = (stack.enter_context(ours) for ours, _ in pairs)
-            lifeline, *controls = (handed_over.enter_context(theirs).fileno() for _, theirs in pairs)
-            outputs = [relay.sink for relay in self._relays]
-            if "torch._dynamo" in sys.modules or self._job.mentions_optimizers:
-                _preload_dynamo()
-            server.start_keeper(
-                self._plan, sorted(_slow_imports), [lifeline, self._job.file.fileno(), *outputs, *controls]
+    def _start_workers(self) -> None:
+        self._relays = [
+            self._cleanup.enter_context(contextlib.closing(OutputRelay(stream))) for stream in (sys.stdout, sys.stderr)
+        ]
+        if "torch._dynamo" in sys.modules or self._job.may_use_optimizer:
+            _preload_dynamo()
+        with contextlib.ExitStack() as far_ends:  # They are closed here once the fork server has its copies.
+            self._reaper_pipe, parent_pipe = self._open_pipe(far_ends)
+            worker_pipes = [self._open_pipe(far_ends) for _ in range(self._plan.num_processes)]
+            self._worker_pipes = [near_end for near_end, _ in worker_pipes]
+            descriptors = reaper.Descriptors(
+                parent_pipe=parent_pipe,
+                job=self._job.file.fileno(),
+                stdout=self._relays[0].write_descriptor,
+                stderr=self._relays[1].write_descriptor,
+                worker_pipes=[far_end for _, far_end in worker_pipes],
             )
-        stack.callback(self._end_ranks)
-        forks = keeper.FORK_IS_SAFE and not self._plan.like_torchrun
-        self._lifeline.send((self._environments(), tempfile.gettempdir(), forks))
-        self._folder, self._pids = self._hear_keeper()
-        self._open = list(self._controls)
-        for control in self._controls:
-            with contextlib.suppress(OSError):  # its death is the keeper's to report
-                control.send(self._setup)
+            fork_server.start_reaper(self._plan, sorted(_extra_imports), descriptors)
+        self._cleanup.callback(self._kill_workers)
+        use_new_interpreters = self._plan.needs_torchrun_variables or not FORK_IS_SAFE
+        self._reaper_pipe.send(StartWorkers(self._worker_environments(), tempfile.gettempdir(), use_new_interpreters))
+        self._workers: WorkersStarted = self._receive_from_reaper()
+        self._open_worker_pipes = list(self._worker_pipes)
+        for pipe in self._worker_pipes:
+            _send_to_worker(pipe, self._setup)
 
-    def _environments(self) -> list[dict[str, str]]:
-        shared, count = server.environment_for(self._plan), self._plan.processes
-        if not self._plan.like_torchrun:
-            return [shared] * count
-        shared |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(count))
-        return [shared | dict.fromkeys(["RANK", "LOCAL_RANK"], str(process)) for process in range(count)]
+    def _open_pipe(self, far_ends: contextlib.ExitStack) -> tuple[Connection, int]:
+        """Return the supervisor's end of a new pipe, and the descriptor of the other end."""
+        near_end, far_end = Pipe()
+        return self._cleanup.enter_context(near_end), far_ends.enter_context(far_end).fileno()
 
-    def _hear_keeper(self) -> Any:
+    def _worker_environments(self) -> list[dict[str, str]]:
+        environment = fork_server.worker_environment(self._plan)
+        count = self._plan.num_processes
+        if not self._plan.needs_torchrun_variables:
+            return [environment] * count
+        environment |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+        return [environment | {"RANK": str(index), "LOCAL_RANK": str(index)} for index in range(count)]
+
+    def _handle_events(self, timeout: float | None) -> None:
+        """Wait for output, for a message from a rank, or for a worker's exit."""
+        sources: list[Any] = [*self._relays, *self._open_worker_pipes, self._reaper_pipe]
+        source: Any
+        for source in wait(sources, timeout):
+            if isinstance(source, OutputRelay):
+                source.forward()
+            elif source is self._reaper_pipe:
+                self._exits.append(self._receive_from_reaper())
+            else:
+                self._receive_from_worker(source)
+
+    def _receive_from_reaper(self) -> Any:
         try:
-            return self._lifeline.recv()
+            return self._reaper_pipe.recv()
         except (EOFError, OSError):
             raise RankError(
                 "The ranks' parent process could not start them, or was killed. "
                 "Check the limits on memory and processes (ulimit -a), and run it again."
             ) from None
 
-    def _listen(self, timeout: float | None) -> None:
-        sources: list[Any] = [*self._relays, *self._open, self._lifeline]
-        ready: Any
-        for ready in wait(sources, timeout):
-            if isinstance(ready, _Relay):
-                ready.pass_on()
-            elif ready is self._lifeline:
-                self._exits.append(self._hear_keeper())
-            else:
-                self._hear_rank(ready)
-
-    def _hear_rank(self, control: Connection) -> None:
+    def _receive_from_worker(self, pipe: Connection) -> None:
         try:
-            message = control.recv()
-        except (EOFError, OSError):
-            self._open.remove(control)
+            message = pipe.recv()
+        except (EOFError, OSError):  # The reaper will report how it ended.
+            self._open_worker_pipes.remove(pipe)
             return
         if isinstance(message, Failure):
             self._failures.append(message)
-        elif isinstance(message, Finished):
-            self._results[message.rank] = message.result
+        elif isinstance(message, RankFinished):
+            self._pickled_results[message.rank] = message.pickled_result
             if message.imported_dynamo:
                 _preload_dynamo()
         else:
-            self._admit(control, message)
+            self._handle_rank_started(pipe, message)
 
-    def _admit(self, control: Connection, started: Started) -> None:
-        seat, is_first = started.seat, not self._ranks
-        self._ranks[seat.rank] = self._controls.index(control), started
-        if is_first and seat.is_one_host:
-            announce(seat.size, self._label)
-        if seat.is_one_host and seat.size > 1:
-            if is_first:
-                self._hub = self._stack.enter_context(contextlib.closing(Hub(seat.size, locate=self._locate)))
-                self._stack.callback(self._end_ranks)  # before the hub closes, or they would complain of that
-            with contextlib.suppress(OSError):
-                control.send(self._hub.address)
+    def _handle_rank_started(self, pipe: Connection, started: RankStarted) -> None:
+        rank_info = started.rank_info
+        self._running_ranks[rank_info.rank] = _RunningRank(self._worker_pipes.index(pipe), started.thread_id)
+        if self._first_rank is None:
+            self._first_rank = rank_info
+            if rank_info.is_single_node:  # On several nodes, rank 0 prints the line and runs the coordinator.
+                print_launch_line(rank_info.world_size, self._backend_label)
+                if rank_info.world_size > 1:
+                    self._start_coordinator(rank_info.world_size)
+        if self._coordinator is not None:
+            _send_to_worker(pipe, self._coordinator.address)
 
-    def _stacks(self, process: int) -> Path:
-        return Path(stack_file(self._folder, process))
+    def _start_coordinator(self, world_size: int) -> None:
+        self._coordinator = Coordinator(world_size, self._locate_ranks)
+        self._cleanup.callback(self._coordinator.close)
+        self._cleanup.callback(self._kill_workers)  # This runs first, or the ranks would report the lost connection.
 
-    def _locate(self, ranks: list[int]) -> list[str]:
-        lines = []
-        for rank in ranks[:8]:
-            process, started = self._ranks.get(rank, (rank * len(self._pids) // self._hub.size, None))
-            lines.append(autopsy.where(rank, self._pids[process], started and started.thread, self._stacks(process)))
-        return lines
+    def _locate_ranks(self, ranks: list[int]) -> list[str]:
+        assert self._first_rank is not None
+        ranks_per_process = self._first_rank.world_size // self._plan.num_processes
+        sentences = []
+        for rank in ranks[:_MAX_RANKS_TO_LOCATE]:
+            # A rank can be stuck before it has said which thread it is.
+            process_index, thread_id = self._running_ranks.get(rank, (rank // ranks_per_process, None))
+            pid = self._workers.pids[process_index]
+            sentences.append(diagnostics.locate_rank(rank, pid, thread_id, self._stack_file(process_index)))
+        return sentences
 
-    def _cause(self) -> BaseException:
-        deadline = time.monotonic() + _CAUSE_SECONDS
-        self._listen(0)
-        while not self._exits and all(f.may_be_a_consequence for f in self._failures) and time.monotonic() < deadline:
-            self._listen(0.1)
-        failures = sorted(self._failures, key=lambda failure: failure.may_be_a_consequence)
+    def _stack_file(self, process_index: int) -> Path:
+        return Path(stack_file(self._workers.launch_folder, process_index))
+
+    def _find_root_cause(self) -> BaseException:
+        """Choose the error to report. A rank that dies breaks the others' connections, and they may say so first."""
+        deadline = time.monotonic() + _DEATH_REPORT_SECONDS
+        self._handle_events(timeout=0)
+        while not self._exits and time.monotonic() < deadline:
+            for failure in self._failures:
+                if not failure.may_be_a_consequence:
+                    return failure.to_exception(self._job.loads_from_rank)
+            self._handle_events(timeout=0.1)
         if self._exits:
-            process = self._exits[0].process
-            ranks = [rank for rank, (holder, _) in self._ranks.items() if holder == process] or [process]
-            who = f"The process of {name_ranks(ranks)}" if len(ranks) > 1 else f"Rank {ranks[0]}"
-            return autopsy.death(who, self._exits[0], self._stacks(process), self._pids)
-        is_deserted = failures[0].may_be_a_consequence and self._results
-        remark = f" By then, {name_ranks(self._results)} had finished: is the data uneven?" if is_deserted else ""
-        return failures[0].rebuilt(self._job.loads, remark)
+            return self._explain_exit(self._exits[0])
+        failure = min(self._failures, key=lambda failure: failure.may_be_a_consequence)
+        remark = ""
+        if failure.may_be_a_consequence and self._pickled_results:
+            remark = f" By then, {format_ranks(self._pickled_results)} had finished: is the data uneven?"
+        return failure.to_exception(self._job.loads_from_rank, remark)
 
-    def _release(self) -> None:
-        for control in self._open:
-            with contextlib.suppress(OSError):
-                control.send(None)
+    def _explain_exit(self, exited: WorkerExited) -> RankError:
+        index = exited.process_index
+        ranks = [rank for rank, running in self._running_ranks.items() if running.process_index == index] or [index]
+        who = f"The process of {format_ranks(ranks)}" if len(ranks) > 1 else f"Rank {ranks[0]}"
+        return diagnostics.explain_exit(who, exited, self._stack_file(index), self._workers.pids)
+
+    def _let_workers_exit(self) -> None:
+        for pipe in self._open_worker_pipes:
+            _send_to_worker(pipe, None)
         deadline = time.monotonic() + _EXIT_SECONDS
-        while len(self._exits) < len(self._pids) and time.monotonic() < deadline:
-            self._listen(1)
+        while len(self._exits) < self._plan.num_processes and time.monotonic() < deadline:
+            self._handle_events(timeout=1)
 
-    def _end_ranks(self) -> None:
-        """Returns when the keeper has ended every descendant, and itself."""
-        with contextlib.suppress(OSError):
-            self._lifeline.send(None)
-        with contextlib.suppress(EOFError, OSError):
+    def _kill_workers(self) -> None:
+        """Tell the reaper to kill every descendant, and wait until it has done so and exited."""
+        with log_and_ignore("reach the reaper, which may have exited already", OSError):
+            self._reaper_pipe.send(None)
+        try:
             while True:
-                self._lifeline.recv_bytes()
+                self._reaper_pipe.recv_bytes()
+        except (EOFError, OSError):  # It has exited.
+            return
+
+
+def _send_to_worker(pipe: Connection, message: object) -> None:
+    with log_and_ignore("reach a worker, whose exit the reaper will report", OSError):
+        pipe.send(message)
+
+
+def _preload_dynamo() -> None:
+    """Every optimizer imports `torch._dynamo`, which takes seconds. The fork server can do that once for all ranks."""
+    if torch.accelerator.device_count() == 0:  # With a GPU, the import might start CUDA, which forbids forking.
+        _extra_imports.add("torch._dynamo")

@@ -1,4 +1,4 @@
-"""Does my code give the same numbers on another backend? Works under plain pytest, with no set-up."""
+"""Tests whether code gives the same numbers on another backend. It works under plain pytest, with no set-up."""
 
 from ._devices import backends, device, max_compiles
 from ._parity import assert_parity

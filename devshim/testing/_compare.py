@@ -1,128 +1,118 @@
-"""Tells a real difference from rounding."""
+"""Compares a backend's results with the CPU's."""
 
-import contextlib
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import _tree
-from ._run import Subject, is_inexact
+from ._call import CallUnderTest, Results, is_inexact
+from ._rounding import RoundingEstimator, as_tensor, distance, widen
 
-# rtol and atol in one, and how many times the estimated rounding error is allowed. Other dtypes must be exact.
+
+class _Tolerance(NamedTuple):
+    default: float  # For both rtol and atol.
+    error_factor: int  # How many times the expected rounding error is allowed on top.
+
+
+_EXACT = _Tolerance(0.0, 0)
 _TOLERANCES = {
-    torch.float64: (1e-7, 16),
-    torch.float32: (1e-5, 16),
-    torch.float16: (2e-3, 8),
-    torch.bfloat16: (1.6e-2, 8),
+    torch.float64: _Tolerance(1e-7, 16),
+    torch.float32: _Tolerance(1e-5, 16),
+    torch.float16: _Tolerance(2e-3, 8),
+    torch.bfloat16: _Tolerance(1.6e-2, 8),
 }
-_NUDGE = 2.0**-12  # of one rounding: small enough to stay linear, and far above float64's own error
 
 
-class Reference:
-    """The CPU's results. The float64 runs that judge a disagreement are made only when there is one."""
+class Mismatch(NamedTuple):
+    name: str  # The result's.
+    description: str
 
-    def __init__(self, subject: Subject, rtol: float | None, atol: float | None) -> None:
-        self.subject, self.rtol, self.atol = subject, rtol, atol
-        self.results = subject.run("cpu")
-        self.random = not torch.equal(subject.random_state, torch.get_rng_state())
-        self._reruns: dict[tuple[float, ...], dict[str, Any]] = {}
 
-    def first_difference(self, backend: str, results: dict[str, Any]) -> tuple[str, str] | None:
-        """What differs first, and how."""
-        if not self.subject.trace and results.keys() > self.results.keys():
-            return min(results.keys() - self.results.keys()), "cpu has nothing there."
-        for name, expected in self.results.items():
+class CpuReference:
+    """The call's results on the CPU. `rtol` and `atol` are those of `assert_parity`."""
+
+    def __init__(self, call: CallUnderTest, rtol: float | None, atol: float | None) -> None:
+        self.call = call
+        self.rtol = rtol
+        self.atol = atol
+        self.results = call.run("cpu")
+        self.draws_random_numbers = not torch.equal(call.rng_state, torch.get_rng_state())
+        self._rounding = RoundingEstimator(call, self.draws_random_numbers)
+
+    def first_mismatch(self, backend: str, results: Results) -> Mismatch | None:
+        if not self.call.trace_submodules and results.keys() > self.results.keys():
+            return Mismatch(min(results.keys() - self.results.keys()), "cpu has nothing there.")
+        for name, on_cpu in self.results.items():
             if name not in results:
-                return name, f"{backend} has nothing there."
-            if how := self._difference(name, _as_tensor(expected), _as_tensor(results[name]), backend):
-                return name, how
+                return Mismatch(name, f"{backend} has nothing there.")
+            if description := self._compare(name, as_tensor(on_cpu), as_tensor(results[name]), backend):
+                return Mismatch(name, description)
         return None
 
-    def _difference(self, name: str, cpu: Any, other: Any, backend: str) -> str | None:
-        if not isinstance(cpu, Tensor) or not isinstance(other, Tensor):
-            # An object that defines no equality, such as a model's cache, is matched by its type alone.
-            same = type(cpu) is type(other) and (cpu.__eq__(other) is NotImplemented or cpu == other)
-            return None if same else f"It is {cpu!r} on cpu and {other!r} on {backend}."
-        for aspect in ("dtype", "shape"):
-            if getattr(cpu, aspect) != getattr(other, aspect):
-                return f"Its {aspect} is {getattr(cpu, aspect)} on cpu and {getattr(other, aspect)} on {backend}."
-        default, roundings = _TOLERANCES.get(cpu.dtype.to_real(), (0.0, 0))
-        rtol, atol = (default if given is None else given for given in (self.rtol, self.atol))
-        cpu, other = _widened(cpu), _widened(other)
-        wrong = ~torch.isclose(other, cpu, rtol, atol, equal_nan=True) if rtol or atol or default else other != cpu
-        if not wrong.any():
-            return None
-        truth = self._again(name, cpu)
-        if truth is not None and self.rtol is None and self.atol is None:
-            allowed = default * (1 + truth.abs()) + roundings * self._rounding(name, cpu, truth) if default else 0
-            # A NaN or an infinity on one side only is never rounding.
-            wrong &= ~((_distance(other, truth) <= allowed) & cpu.isfinite() & other.isfinite() & truth.isfinite())
-            if not wrong.any():
+    def _compare(self, name: str, on_cpu: Any, on_backend: Any, backend: str) -> str | None:
+        if not isinstance(on_cpu, Tensor) or not isinstance(on_backend, Tensor):
+            if _are_equal_objects(on_cpu, on_backend):
                 return None
-        gaps = _distance(other, cpu)
-        at = tuple(map(int, torch.unravel_index(gaps.where(wrong, -1).argmax(), cpu.shape))) if cpu.dim() else ()
-        how = (
-            f"{int(wrong.sum())} of {cpu.numel()} elements differ. At {list(at)}, cpu gives {_shown(cpu[at])} and "
-            f"{backend} gives {_shown(other[at])}: off by {gaps[at]:.3g}, with rtol={rtol:g} and atol={atol:g}."
+            return f"It is {on_cpu!r} on cpu and {on_backend!r} on {backend}."
+        if on_cpu.dtype != on_backend.dtype:
+            return f"Its dtype is {on_cpu.dtype} on cpu and {on_backend.dtype} on {backend}."
+        if on_cpu.shape != on_backend.shape:
+            return f"Its shape is {on_cpu.shape} on cpu and {on_backend.shape} on {backend}."
+        tolerance = _TOLERANCES.get(on_cpu.dtype.to_real(), _EXACT)
+        return self._compare_values(name, widen(on_cpu), widen(on_backend), tolerance, backend)
+
+    def _compare_values(
+        self, name: str, on_cpu: Tensor, on_backend: Tensor, tolerance: _Tolerance, backend: str
+    ) -> str | None:
+        rtol = tolerance.default if self.rtol is None else self.rtol
+        atol = tolerance.default if self.atol is None else self.atol
+        if tolerance is _EXACT and rtol == 0 and atol == 0:
+            is_wrong = on_backend != on_cpu  # `isclose` would round large integers.
+        else:
+            is_wrong = ~torch.isclose(on_backend, on_cpu, rtol, atol, equal_nan=True)
+        if not is_wrong.any():
+            return None
+        true_value = self._rounding.true_value(name, on_cpu.shape)
+        if true_value is not None and self.rtol is None and self.atol is None:
+            is_wrong &= ~self._is_only_rounding(name, on_cpu, on_backend, true_value, tolerance)
+            if not is_wrong.any():
+                return None
+
+        gaps = distance(on_backend, on_cpu)
+        worst = _position_of_max(gaps.where(is_wrong, -1))
+        description = (
+            f"{int(is_wrong.sum())} of {on_cpu.numel()} elements differ. At {list(worst)}, cpu gives "
+            f"{_format(on_cpu[worst])} and {backend} gives {_format(on_backend[worst])}: off by {gaps[worst]:.3g}, "
+            f"with rtol={rtol:g} and atol={atol:g}."
         )
-        if truth is None or not default:
-            return how
-        further = "cpu" if _distance(cpu, truth)[at] > _distance(other, truth)[at] else backend
-        return f"{how} In float64 it is {_shown(truth[at])}, so {further} is further from the truth."
+        if true_value is None or tolerance is _EXACT:
+            return description
+        cpu_is_further = distance(on_cpu, true_value)[worst] > distance(on_backend, true_value)[worst]
+        further = "cpu" if cpu_is_further else backend
+        return f"{description} In float64 it is {_format(true_value[worst])}, so {further} is further from the truth."
 
-    def _rounding(self, name: str, cpu: Tensor, truth: Tensor) -> Tensor:
-        """The error to expect: the CPU's own, or the effect of rounding each input once more."""
-        error = _distance(cpu, truth).nan_to_num(posinf=0)
-        # The CPU gets some elements right by luck, so its typical error counts too, and that on nearby inputs.
-        estimates = [error, error[truth != 0].median().nan_to_num().expand_as(error)]
-        for seed in range(4):
-            rough, exact = (self._again(name, cpu, seed, wide, shake=8) for wide in (False, True))
-            near, far = (self._again(name, cpu, seed, nudge=nudge) for nudge in (_NUDGE, 4 * _NUDGE))
-            if rough is not None and exact is not None:
-                estimates.append(_distance(rough, exact).nan_to_num(posinf=0) / 4)
-            if near is not None and far is not None:
-                small, large = _distance(near, truth), _distance(far, truth)
-                # A jump, at a tie or a kink, does not grow with the nudge, and is no excuse.
-                estimates.append((small / _NUDGE).where((large > 3 * small) & (large < 5 * small), 0))
-        return torch.stack(estimates).amax(0)
-
-    def _again(
-        self, name: str, like: Tensor, seed: int = 0, wide: bool = True, shake: float = 0, nudge: float = 0
-    ) -> Tensor | None:
-        """The CPU's result with inputs moved by `shake` roundings in their dtype, and by `nudge` in float64."""
-        generator, key = torch.Generator().manual_seed(seed), (seed, wide, shake, nudge)
-
-        def convert(tensor: Tensor) -> Tensor:
-            noise = torch.randn(tensor.shape, generator=generator, dtype=torch.float64) * torch.finfo(tensor.dtype).eps
-            tensor = tensor.mul_(1 + noise * shake / 2) if shake else tensor
-            return _widened(tensor).mul_(1 + noise * nudge / 2) if wide else tensor
-
-        if key not in self._reruns:
-            self._reruns[key] = {}
-            # Code that insists on its dtype, or whose draws depend on it, is judged by the tolerances alone.
-            with contextlib.suppress(Exception):
-                self._reruns[key] = {} if self.random else self.subject.run("cpu", convert)
-        found = _as_tensor(self._reruns[key].get(name))
-        return _widened(found) if isinstance(found, Tensor) and found.shape == like.shape else None
+    def _is_only_rounding(
+        self, name: str, on_cpu: Tensor, on_backend: Tensor, true_value: Tensor, tolerance: _Tolerance
+    ) -> Tensor:
+        allowed_error: Tensor | float = 0.0
+        if tolerance is not _EXACT:
+            expected_error = self._rounding.expected_error(name, on_cpu, true_value)
+            allowed_error = tolerance.default * (1 + true_value.abs()) + tolerance.error_factor * expected_error
+        # A NaN or an infinity on one side only is never rounding.
+        are_finite = on_cpu.isfinite() & on_backend.isfinite() & true_value.isfinite()
+        return (distance(on_backend, true_value) <= allowed_error) & are_finite
 
 
-def _as_tensor(value: Any) -> Any:
-    if isinstance(value, float) or _tree.is_array(value) or _tree.is_numpy_scalar(value):
-        return torch.tensor(value)
-    return value.to_dense() if isinstance(value, Tensor) else value
+def _are_equal_objects(first: Any, second: Any) -> bool:
+    # An object that defines no equality, such as a model's cache, is matched by its type alone.
+    return type(first) is type(second) and (first.__eq__(second) is NotImplemented or bool(first == second))
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float64)) if is_inexact(tensor) else tensor.long()
+def _position_of_max(tensor: Tensor) -> tuple[int, ...]:
+    if tensor.ndim == 0:
+        return ()
+    return tuple(map(int, torch.unravel_index(tensor.argmax(), tensor.shape)))
 
 
-def _distance(a: Tensor, b: Tensor) -> Tensor:
-    """Zero for two NaNs or equal infinities, and infinite for one NaN."""
-    gaps = (a - b).to(torch.promote_types(a.dtype, torch.float64)).abs()
-    return gaps.nan_to_num(math.inf, math.inf).masked_fill((a == b) | (a.isnan() & b.isnan()), 0)
-
-
-def _shown(element: Tensor) -> str:
+def _format(element: Tensor) -> str:
     return f"{element.item():.8g}" if is_inexact(element) else str(element.item())

@@ -1,40 +1,95 @@
 """The backends that a test can use, and a budget for their compilers."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import torch
 
-from .. import _backends
-from .._errors import whole_number
-from .._world import current
+from .._backends import available_backends, get_backend
+from .._runtime import current_context
+from .._utils import compat
+from .._utils.arguments import check_int
+from .._utils.text import counted
 
 
 def backends() -> list[str]:
-    """The names that can run here, `cpu` first, for `pytest.mark.parametrize`. It starts no device."""
-    return _backends.available()
+    """List the backends that can run here, for `pytest.mark.parametrize`. This starts no device.
+
+    Returns:
+        Their names, "cpu" first.
+
+    Example:
+        >>> devshim.testing.backends()[0]
+        'cpu'
+    """
+    return available_backends()
 
 
 def device(backend: str) -> torch.device:
-    """That backend's device in this process. For XLA, it turns autograd's worker threads off for the caller."""
-    chosen = _backends.named(backend)
-    if chosen.lazy:
-        # The first backward pass makes those threads, so after a CPU test a runtime that starts now has none.
+    """Get a backend's device in this process.
+
+    Autograd makes its worker threads at the first backward pass. If that came before XLA was started, it has none for
+    XLA, and every backward pass there would fail. In that case alone, this makes autograd run in the calling thread.
+
+    Args:
+        backend: One of `backends()`.
+
+    Returns:
+        The device.
+
+    Raises:
+        BackendError: The backend can't run here.
+
+    Example:
+        >>> torch.ones(2, device=devshim.testing.device("cpu"))
+        tensor([1., 1.])
+    """
+    chosen = get_backend(backend)
+    chosen_device = chosen.device(current_context().rank_info)
+    if chosen.is_lazy and torch.autograd.is_multithreading_enabled() and not _has_autograd_thread(chosen_device):
         torch.autograd.set_multithreading_enabled(False)
-    return chosen.device(current().seat)
+    return chosen_device
+
+
+@functools.cache
+def _has_autograd_thread(device: torch.device) -> bool:
+    with torch.inference_mode(False), torch.enable_grad(), compat.disable_torch_function():
+        probe = torch.zeros((), device=device, requires_grad=True)
+        try:
+            probe.clone().backward()
+        except RuntimeError:
+            return False
+    return True
 
 
 @contextlib.contextmanager
 def max_compiles(n: int) -> Iterator[None]:
-    """Fails if more than `n` graphs are compiled in the block. Eager backends compile none."""
+    """Fail if a block compiles too many graphs. Eager backends compile none.
 
-    def compiles() -> int:
-        return sum(_backends.named(name).counts().compiles for name in backends())
+    Args:
+        n: The most graphs that the block may compile.
 
-    allowed, before = whole_number(n, "n", 0), compiles()
+    Returns:
+        A context manager.
+
+    Raises:
+        AssertionError: The block compiled more.
+
+    Example:
+        >>> with devshim.testing.max_compiles(2):
+        ...     total = devshim.to_device(torch.ones(4)).sum().item()
+    """
+    limit = check_int(n, "n", 0)
+    compiles_before = _count_compiles()
     yield
-    if (count := compiles() - before) > allowed:
+    compiles = _count_compiles() - compiles_before
+    if compiles > limit:
         raise AssertionError(
-            f"This block compiled {count} graph{'s' * (count > 1)}, and the limit is {allowed}. Each new shape is a "
+            f"This block compiled {counted(compiles, 'graph')}, and the limit is {limit}. Each new shape is a "
             "new graph: pad to a few fixed shapes. `with devshim.check():` shows which input changes."
         )
+
+
+def _count_compiles() -> int:
+    return sum(get_backend(name).graph_counts().compiles for name in available_backends())

@@ -3,10 +3,9 @@ import dataclasses
 
 import pytest
 import torch
+from devshim._loader.padding import Padding
 from hypothesis import given
 from hypothesis import strategies as st
-
-from devshim._loader.padding import Padding
 
 Pair = collections.namedtuple("Pair", "x y")
 

@@ -1,0 +1,46 @@
+"""Every private name of torch_xla that devshim uses, each with the reason.
+
+`tests/unit/test_compat.py` runs each one. All but `is_runtime_started` need torch_xla to be imported already.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+
+import torch
+
+
+def is_runtime_started() -> bool:
+    """Whether this process has started XLA's runtime. Every public question would start it."""
+    native = getattr(sys.modules.get("torch_xla"), "_XLAC", None)
+    return native is not None and bool(native._xla_runtime_is_initialized())
+
+
+def is_replication_set_up() -> bool:
+    """Whether a launcher has set up the replicas. Asked too early, `runtime.world_size()` says 1 for good."""
+    return bool(sys.modules["torch_xla"]._XLAC._xla_get_replication_devices_count() > 0)
+
+
+def copy_to_cpu(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Copy XLA tensors to the CPU in one transfer. For ten tensors that is five times faster than `.cpu()` on each."""
+    copies: list[torch.Tensor] = sys.modules["torch_xla"]._XLAC._xla_get_cpu_tensors(tensors)
+    return copies
+
+
+# `torch_xla.launch` starts a pool of processes and calls the functions below in them. That pool loses results,
+# signals and functions from a notebook, so devshim starts the processes itself and calls the same functions.
+
+
+def init_single_process() -> None:
+    """Start the runtime on one device, with no replicas."""
+    sys.modules["torch_xla"]._internal.pjrt.initialize_singleprocess()
+
+
+def init_multiprocess(local_rank: int, local_world_size: int) -> None:
+    """Start the runtime on this process's chip, as one of several replicas."""
+    sys.modules["torch_xla"]._internal.pjrt.initialize_multiprocess(local_rank, local_world_size)
+
+
+def run_replica_threads(process_index: int, num_processes: int, replica_main: Callable[[], None]) -> None:
+    """Start the runtime as `init_multiprocess` does, and run `replica_main` in one thread for each device."""
+    pjrt = sys.modules["torch_xla"]._internal.pjrt
+    pjrt._run_thread_per_device(process_index, num_processes, replica_main, pjrt.initialize_multiprocess)

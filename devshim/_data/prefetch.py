@@ -1,0 +1,65 @@
+"""Moves batches to the device. On an accelerator, the next batch is on its way while the loop works on this one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .._ops.mover import Mover, has_own_to
+from .._runtime import RankContext
+from .._utils import pytree
+from .._utils.arrays import is_array
+from .plan import LocalBatch
+
+
+def move_to_device(batches: Iterator[LocalBatch], context: RankContext) -> Iterator[LocalBatch]:
+    device = context.device
+    if device.type == "cpu":
+        return (LocalBatch(Mover(device).move(batch), num_samples) for batch, num_samples in batches)
+    return _upload_one_ahead(batches, context)
+
+
+def _upload_one_ahead(batches: Iterator[LocalBatch], context: RankContext) -> Iterator[LocalBatch]:
+    previous: _Upload | None = None
+    try:
+        for local_batch in batches:
+            upload = _Upload(local_batch, context)
+            if previous is not None:
+                yield previous.result()
+            previous = upload
+    except Exception:
+        # The error belongs to a later step, so the loop first gets the batch that was already read.
+        if previous is not None:
+            yield previous.result()
+        raise
+    if previous is not None:
+        yield previous.result()
+
+
+class _Upload:
+    """One batch on its way to the device. Its plain tensors go in one transfer."""
+
+    def __init__(self, local_batch: LocalBatch, context: RankContext) -> None:
+        self._num_samples = local_batch.num_samples
+        self._mover = Mover(context.device)
+        self._cpu_tensors: dict[int, torch.Tensor] = {}  # By id.
+        # The batch is copied now, since a stream may fill the same containers and arrays with its next batch.
+        self._batch = pytree.map_leaves(self._take_leaf, local_batch.batch, has_own_to)
+        self._wait_for_copies = context.backend.upload(list(self._cpu_tensors.values()), context.device)
+
+    def _take_leaf(self, leaf: Any) -> Any:
+        if _is_plain_cpu_tensor(leaf):
+            self._cpu_tensors[id(leaf)] = leaf
+            return leaf
+        return leaf.copy() if is_array(leaf) else self._mover.move(leaf)
+
+    def result(self) -> LocalBatch:
+        copy_by_id = dict(zip(self._cpu_tensors, self._wait_for_copies()))
+        batch = pytree.map_leaves(lambda leaf: copy_by_id.get(id(leaf), leaf), self._batch, has_own_to)
+        return LocalBatch(batch, self._num_samples)
+
+
+def _is_plain_cpu_tensor(leaf: Any) -> bool:
+    if type(leaf) is not torch.Tensor or not leaf.is_cpu or leaf.layout is not torch.strided:
+        return False
+    return not (leaf.requires_grad or leaf.is_conj() or leaf.is_neg())

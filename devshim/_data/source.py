@@ -1,0 +1,197 @@
+"""What `loader` was given: which kind of data it is, and how it is batched."""
+
+import copy
+import operator
+from collections.abc import Sized
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
+
+from .._utils import compat, pytree
+from .._utils.rng import ForkedRNG, derive_seed
+from .plan import EpochPlan, TooFewSamples
+from .set_epoch import SetEpochCaller
+
+# Reading a sample from one of these runs none of the user's code.
+_IN_MEMORY_DATASETS = (TensorDataset, torch.Tensor, list, tuple, range)
+
+
+class FixedBatching(NamedTuple):
+    """The settings of torch's own `BatchSampler`, whose batches can be cut anew for any world size."""
+
+    sampler: Any
+    batch_size: int
+    drop_last: bool
+
+
+class DataSource:
+    """The user's data, inspected but never changed. It is of one of three kinds:
+
+    - `is_indexed`: a plain DataLoader over a dataset with indices. Each rank can read just its own samples.
+    - `is_sample_stream`: a plain DataLoader over an `IterableDataset`. Samples can be split before they are collated.
+    - Neither: any other iterable. It yields collated batches.
+
+    The arguments are those of `loader`.
+    """
+
+    def __init__(self, data: Any, per_rank: bool, shard: bool | None) -> None:
+        self.data = data
+        self.per_rank = per_rank
+        self._shard = shard
+        self.is_data_loader = isinstance(data, DataLoader)
+        self.dataset: Any = data.dataset if self.is_data_loader else data
+        self.samplers = _find_samplers(data) if self.is_data_loader else []  # The outermost comes first.
+        self.generators = _find_generators([data, *self.samplers])
+
+        # A subclass may iterate in a way of its own, so only DataLoader itself is taken apart.
+        makes_batches = type(data) is DataLoader and (
+            data.batch_sampler is not None or isinstance(data.sampler, BatchSampler)
+        )
+        self.is_sample_stream = makes_batches and isinstance(self.dataset, IterableDataset)
+        self.is_indexed = makes_batches and not self.is_sample_stream
+        self.fixed_batching: FixedBatching | None = None
+        if self.samplers and type(outermost := self.samplers[0]) is BatchSampler:
+            self.fixed_batching = FixedBatching(outermost.sampler, outermost.batch_size, outermost.drop_last)
+
+        self.has_distributed_sampler = any(isinstance(sampler, DistributedSampler) for sampler in self.samplers)
+        if shard and self.has_distributed_sampler:
+            raise ValueError("shard=True would split what a DistributedSampler has split. Leave out one of them.")
+        # Whether devshim splits each batch over the ranks.
+        self.is_split = (self.is_indexed and not self.has_distributed_sampler) if shard is None else shard
+
+        self.num_workers: int = data.num_workers if self.is_data_loader else 0
+        self.prefetch_steps: int = self.num_workers * data.prefetch_factor if self.num_workers else 0
+        self.may_draw_random_numbers = not (
+            self.is_data_loader and data.collate_fn is default_collate and _is_in_memory(self.dataset)
+        )
+        self.set_epoch = SetEpochCaller(self.samplers if self.is_indexed else [*self.samplers, self.dataset])
+
+    def check_world_size(self, world_size: int) -> None:
+        """Refuse data that can't be read correctly on this many ranks."""
+        if world_size > 1 and self._shard is None and not self._is_clear_whether_to_split():
+            raise ValueError(
+                f"devshim can't tell whether this {type(self.data).__name__} gives all {world_size} ranks the same "
+                "batches. Pass shard=True to split each batch among them, or shard=False if each has its own data."
+            )
+        if world_size > 1 and not getattr(self.data, "in_order", True):
+            raise ValueError("in_order=False would give the ranks parts of different batches. Leave it out.")
+        if not self.is_split:
+            return
+        num_samples = self.num_samples()
+        if num_samples is not None and num_samples < world_size:
+            raise TooFewSamples(num_samples, world_size).as_value_error()
+        if self.fixed_batching and self.global_batch_size(world_size) < world_size:
+            raise ValueError(
+                f"batch_size is {self.global_batch_size(world_size)}, which is the whole step's batch, and there are "
+                f"{world_size} ranks. Use a batch_size of at least {world_size}, or pass per_rank=True."
+            )
+
+    def _is_clear_whether_to_split(self) -> bool:
+        if self.has_distributed_sampler:
+            return True
+        may_split_itself = any(getattr(sampler, "num_replicas", 1) not in (1, None) for sampler in self.samplers)
+        return self.is_indexed and not may_split_itself
+
+    def describe(self) -> tuple[str, ...]:
+        """Return the lines in `Call.details` on which ranks that split this data must agree."""
+        settings = f"per_rank={self.per_rank}"
+        if batching := self.fixed_batching:
+            settings = f"batch_size={batching.batch_size}, drop_last={batching.drop_last}, {settings}"
+        return f"dataset: {_describe_dataset(self.dataset)}", settings
+
+    def num_samples(self) -> int | None:
+        """Return the number of samples in an epoch, if that is known without reading it."""
+        if self.fixed_batching and not isinstance(self.dataset, IterableDataset):
+            return _len_or_none(self.fixed_batching.sampler)
+        if self.fixed_batching or self.is_indexed:
+            return _len_or_none(self.dataset)
+        return None
+
+    def global_batch_size(self, num_shards: int) -> int:
+        assert self.fixed_batching is not None
+        batch_size = self.fixed_batching.batch_size
+        return batch_size * num_shards if self.per_rank else batch_size
+
+    def num_steps_if_fixed_size(self, num_shards: int) -> int | None:
+        """Return the number of steps in an epoch, if that follows from the batch size and the number of samples."""
+        num_samples = self.num_samples()
+        if self.fixed_batching is None or num_samples is None:
+            return None
+        full_steps, remainder = divmod(num_samples, self.global_batch_size(num_shards))
+        # A remainder with fewer samples than ranks joins the step before it.
+        has_short_step = remainder >= num_shards and not self.fixed_batching.drop_last
+        return full_steps + 1 if has_short_step else full_steps
+
+    def prepare_order(self, plan: EpochPlan) -> ForkedRNG:
+        """Call `set_epoch` for the planned epoch, and return the generators under which to iterate the sampler."""
+        self.set_epoch.call(plan.number, even_if_user_did=plan.calls_set_epoch)
+        return ForkedRNG(plan.order_seed(), self.generators)
+
+    def copy_data_loader(self, **settings: Any) -> Any:
+        """Return a copy of the user's DataLoader with other settings."""
+        data_loader = copy.copy(self.data)
+        vars(data_loader).update(settings)  # Its own `__setattr__` refuses these.
+        compat.forget_persistent_iterator(data_loader)
+        return data_loader
+
+
+def _find_samplers(data_loader: Any) -> list[Any]:
+    """Return the DataLoader's batch sampler, the sampler inside that, and so on."""
+    samplers: list[Any] = []
+    sampler = data_loader.sampler if data_loader.batch_sampler is None else data_loader.batch_sampler
+    while sampler is not None and not any(sampler is outer for outer in samplers):
+        samplers.append(sampler)
+        sampler = getattr(sampler, "sampler", None)
+    return samplers
+
+
+def _find_generators(owners: list[Any]) -> list[torch.Generator]:
+    generators = [getattr(owner, "generator", None) for owner in owners]
+    distinct = {id(generator): generator for generator in generators if isinstance(generator, torch.Generator)}
+    return list(distinct.values())
+
+
+def _len_or_none(obj: object) -> int | None:
+    try:
+        return len(obj) if isinstance(obj, Sized) else None
+    except (TypeError, NotImplementedError):  # It wraps something that has no length.
+        return None
+
+
+def _is_in_memory(dataset: Any) -> bool:
+    if type(dataset) is Subset:
+        return _is_in_memory(dataset.dataset)
+    return type(dataset) in _IN_MEMORY_DATASETS
+
+
+def _describe_dataset(dataset: Any) -> str:
+    if isinstance(dataset, Subset):
+        return f"a Subset of {_describe_indices(dataset.indices)} of {_describe_dataset(dataset.dataset)}"
+    if isinstance(dataset, ConcatDataset):
+        return " + ".join(map(_describe_dataset, dataset.datasets))
+    length = _len_or_none(dataset)
+    return "a stream" if length is None else f"length {length}"
+
+
+def _describe_indices(indices: Any) -> str:
+    """Give their number, the first few and a hash, so that a `random_split` that differs between ranks shows."""
+    if hasattr(indices, "tolist"):
+        indices = indices.tolist()
+    keys: tuple[Any, ...]
+    try:
+        keys = tuple(map(operator.index, indices))
+        digest = hash(keys)
+    except TypeError:  # They may be strings, whose `hash()` differs between processes.
+        keys = tuple(key for key in pytree.leaves(list(indices)) if isinstance(key, str | int))
+        digest = derive_seed(keys)
+    return f"{len(indices)} ({list(keys[:3])}..., #{digest % 16**8:08x})"

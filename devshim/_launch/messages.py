@@ -1,0 +1,66 @@
+"""What the supervisor, the reaper and the workers send each other. A worker also sends `failure.Failure`."""
+
+import os
+import signal
+from typing import NamedTuple
+
+from .._backends import LaunchPlan, RankInfo
+from .job import ByteRange
+from .settings import CallerSettings
+
+# Makes a worker write its threads' stacks to its stack file. It is ignored by default, and programs hardly use it.
+DUMP_STACKS_SIGNAL = signal.SIGURG
+
+
+def stack_file(launch_folder: str, process_index: int) -> str:
+    """Return where a worker writes its stacks, when it is asked to or when it crashes."""
+    return os.path.join(launch_folder, f"stacks-{process_index}")
+
+
+class StartWorkers(NamedTuple):
+    """From the supervisor to the reaper."""
+
+    environments: list[dict[str, str]]  # One for each worker.
+    temporary_folder: str
+    use_new_interpreters: bool
+
+
+class WorkersStarted(NamedTuple):
+    """From the reaper to the supervisor."""
+
+    launch_folder: str
+    pids: list[int]
+
+
+class WorkerExited(NamedTuple):
+    """From the reaper to the supervisor."""
+
+    process_index: int
+    exit_code: int  # For a signal, it is minus the signal's number.
+    peak_memory_bytes: int
+
+
+class WorkerSetup(NamedTuple):
+    """From the supervisor to each worker."""
+
+    plan: LaunchPlan
+    backend_name: str
+    seed: int
+    timeout: float
+    job_layout: list[ByteRange]
+    settings: CallerSettings
+
+
+class RankStarted(NamedTuple):
+    """From a rank to the supervisor, which answers with the coordinator's address if it runs the coordinator."""
+
+    rank_info: RankInfo
+    thread_id: int
+
+
+class RankFinished(NamedTuple):
+    """From a rank to the supervisor."""
+
+    rank: int
+    pickled_result: bytes
+    imported_dynamo: bool

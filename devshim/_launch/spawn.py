@@ -1,0 +1,96 @@
+"""`spawn`."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from typing_extensions import Concatenate  # noqa: UP035 (Python 3.10's own takes no ellipsis)
+
+from .._backends import get_backend, select_backend
+from .._runtime import current_context
+from .._runtime.control import DEFAULT_TIMEOUT
+from .._utils.arguments import check_int, check_seconds
+from .job import Job
+from .rank_function import run_in_place
+from .supervisor import Supervisor
+
+Result = TypeVar("Result")
+
+
+def spawn(
+    fn: "Callable[Concatenate[int, ...], Result]",
+    args: Sequence[Any] = (),
+    *,
+    nprocs: int | None = None,
+    backend: str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> list[Result]:
+    """Call `fn(rank, *args)` once for each rank, each in its own process.
+
+    It works in a notebook, and in a script with no `__main__` guard. If a rank raises, the others are stopped and
+    that exception is raised here. Under `torchrun`, or in a program that has its own process group, it starts nothing
+    and runs `fn` on this rank.
+
+    Args:
+        fn: The function to run. It may be a lambda, a closure, or defined in a notebook.
+        args: Its arguments after the rank. Each rank gets a copy.
+        nprocs: The number of ranks. The default is one for each device, or 1 on the CPU.
+        backend: "cpu", "cuda", "xla", or another device type that torch knows. The default is the variable
+            DEVSHIM_BACKEND, and otherwise the best hardware here.
+        timeout: How many seconds a rank may wait for the others in one call. It doesn't limit the run.
+
+    Returns:
+        Each rank's result, in rank order, with tensors on the CPU.
+
+    Raises:
+        BackendError: The backend can't run here.
+        RankError: A rank died or exited early.
+
+    Example:
+        >>> devshim.spawn(lambda rank, base: base + rank, (10,), nprocs=2, backend="cpu")
+        [10, 11]
+    """
+    _check_function_and_args(fn, args)
+    if nprocs is not None:
+        nprocs = check_int(nprocs, "nprocs", 1)
+    timeout = check_seconds(timeout, "timeout")
+    if timeout == 0:
+        raise ValueError("timeout is 0, so no rank could ever wait for another. Pass a number of seconds.")
+
+    context = current_context()
+    if context.was_launched:
+        context = context.with_backend(context.backend if backend is None else get_backend(backend))
+        context.timeout = timeout
+        return run_in_place(context, fn, args, _draw_seed())
+
+    selection = select_backend(backend)
+    plan = selection.backend.plan_launch(nprocs)
+    with Job(fn, args) as job:
+        if warning := selection.fallback_warning():
+            context.warn_once("fallback", warning)
+        outcome = Supervisor(job, plan, selection.backend, _draw_seed(), timeout).run()
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
+
+
+def _draw_seed() -> int:
+    """Draw the ranks' seed from the caller's generator, so that a seeded caller repeats and two launches differ."""
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+
+def _check_function_and_args(fn: Callable[..., Any], args: Sequence[Any]) -> None:
+    if not callable(fn):
+        raise TypeError(f"fn is a {type(fn).__name__}. Pass the function itself: spawn(train, (dataset,)).")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args is a {type(args).__name__}. Pass a tuple, with a comma if it has one item: (dataset,).")
+    try:
+        inspect.signature(fn, follow_wrapped=False).bind(0, *args)
+    except ValueError:  # It is a built-in with no signature.
+        return
+    except TypeError as error:
+        raise TypeError(
+            f"{getattr(fn, '__name__', 'fn')} can't be called as fn(rank, *args) with {len(args)} args: {error}. "
+            "Its first parameter takes the rank."
+        ) from None

@@ -1,0 +1,1 @@
+"""The basic operations: moving, ending a step, seeding, printing, and the collectives."""

@@ -1,0 +1,138 @@
+"""`broadcast`.
+
+The source pickles the value without its tensors, and sends that through the control channel, with a header for each
+tensor. Small CPU tensors go inside their headers, and the rest follow through the communicator, in buckets.
+"""
+
+import io
+import pickle
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from .._runtime import Call, RankContext, current_context
+from .._utils.arguments import check_int
+from .._utils.pickling import Pickler, dumps, explain_pickling_errors, loads_with_references
+from . import staging
+from .buckets import plan_buckets
+
+T = TypeVar("T")
+
+
+def broadcast(value: T, src: int = 0) -> T:
+    """Give every rank one rank's value. All ranks must call this.
+
+    Args:
+        value: Anything that can be pickled. Only rank `src`'s is used, so the others may pass None.
+        src: The rank that has the value.
+
+    Returns:
+        Rank `src`'s value. Tensors that were on its device arrive on each rank's own.
+
+    Example:
+        >>> devshim.broadcast({"run": "a1"} if devshim.is_main() else None)
+        {'run': 'a1'}
+    """
+    context = current_context()
+    src = check_int(src, "src", 0, context.world_size - 1)
+    return broadcast_value(context, Call("broadcast()", (f"src={src}",)), value, src)
+
+
+def broadcast_value(context: RankContext, call: Call, value: T, src: int) -> T:
+    """Agree on `call` with the other ranks, and return rank `src`'s value."""
+    if context.world_size == 1:
+        return value
+    if context.rank == src:
+        _send(context, call, value)
+        return value
+    received: T = _receive(context, call, src)
+    return received
+
+
+class _TensorHeader(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    was_on_device: bool
+    is_parameter: bool
+    requires_grad: bool
+    inline_data: torch.Tensor | None  # None if the data follows through the communicator.
+
+
+class _TensorExtractingPickler(Pickler):
+    """Pickles a value with an index into `tensors` in place of each tensor."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, same_program=True)
+        self.tensors: list[torch.Tensor] = []
+        self._index_by_id: dict[int, int] = {}
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if type(obj) not in (torch.Tensor, torch.nn.Parameter) or obj.is_meta or obj.is_quantized:
+            return None
+        if id(obj) not in self._index_by_id:
+            self._index_by_id[id(obj)] = len(self.tensors)
+            self.tensors.append(obj)
+        return self._index_by_id[id(obj)]
+
+
+def _send(context: RankContext, call: Call, value: Any) -> None:
+    file = io.BytesIO()
+    pickler = _TensorExtractingPickler(file)
+    with explain_pickling_errors("value"):
+        pickler.dump(value)
+    headers = _make_headers(context, pickler.tensors)
+    context.channel.broadcast(call, (file.getvalue(), dumps(headers)), context.rank)
+    for indices in _plan_buckets(headers):
+        staged = staging.stage(context, [pickler.tensors[index] for index in indices])
+        flat = torch.cat([tensor.reshape(-1).to(context.comm_device) for tensor in staged])
+        context.communicator.broadcast(flat, context.rank)
+
+
+def _receive(context: RankContext, call: Call, src: int) -> Any:
+    pickled_value, pickled_headers = context.channel.broadcast(call, None, src)
+    headers: list[_TensorHeader] = pickle.loads(pickled_headers)
+    data: list[Any] = [header.inline_data for header in headers]
+    for indices in _plan_buckets(headers):
+        sizes = [headers[index].shape.numel() for index in indices]
+        flat = torch.empty(sum(sizes), dtype=headers[indices[0]].dtype, device=context.comm_device)
+        flat = context.communicator.broadcast(flat, src)
+        for index, piece in zip(indices, flat.split_with_sizes(sizes)):
+            data[index] = piece.view(headers[index].shape).clone()  # A view would keep the whole bucket alive.
+    tensors = [_rebuild_tensor(context, header, tensor) for header, tensor in zip(headers, data)]
+    return loads_with_references(pickled_value, tensors)
+
+
+def _make_headers(context: RankContext, tensors: list[torch.Tensor]) -> list[_TensorHeader]:
+    # The communicator can't send sparse or empty tensors.
+    inline = [tensor for tensor in tensors if tensor.layout is not torch.strided or tensor.numel() == 0]
+    through_cpu = [tensor for tensor in tensors if not staging.stays_on_device(context, tensor)]
+    if staging.can_send_inline(context, sum(tensor.numel() * tensor.element_size() for tensor in through_cpu)):
+        inline += through_cpu
+    # They are cloned, because pickling a view would send its whole storage.
+    inline_data = {id(tensor): data.clone() for tensor, data in zip(inline, context.backend.download(inline))}
+    return [
+        _TensorHeader(
+            shape=tensor.shape,
+            dtype=tensor.dtype,
+            was_on_device=not tensor.is_cpu,
+            is_parameter=type(tensor) is torch.nn.Parameter,
+            requires_grad=tensor.is_leaf and tensor.requires_grad,
+            inline_data=inline_data.get(id(tensor)),
+        )
+        for tensor in tensors
+    ]
+
+
+def _plan_buckets(headers: list[_TensorHeader]) -> list[list[int]]:
+    """Return each bucket's indices into `headers`, for the tensors that go through the communicator."""
+    indices = [index for index, header in enumerate(headers) if header.inline_data is None]
+    placeholders = [torch.empty(headers[i].shape, dtype=headers[i].dtype, device="meta") for i in indices]
+    return [[indices[position] for position in bucket] for bucket in plan_buckets(placeholders)]
+
+
+def _rebuild_tensor(context: RankContext, header: _TensorHeader, data: torch.Tensor) -> torch.Tensor:
+    if header.was_on_device:
+        data = data.to(context.device)
+    if header.is_parameter:
+        return torch.nn.Parameter(data, header.requires_grad)
+    return data.requires_grad_(header.requires_grad)

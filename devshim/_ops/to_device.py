@@ -1,0 +1,60 @@
+"""`to_device`."""
+
+from typing import TypeVar
+
+import torch
+
+from .._backends import RankInfo, get_backend
+from .._runtime import current_context
+from .mover import Mover
+
+T = TypeVar("T")
+
+
+def to_device(obj: T, device: torch.device | str | int | None = None, *, dtype: torch.dtype | None = None) -> T:
+    """Move every tensor in `obj` to a device. This takes the place of `.cuda()`.
+
+    Containers keep their type and are copied, not changed. Sets, `PackedSequence`s and objects with their own `.to`
+    work too, and any other leaf is passed through. A tensor that appears twice is moved once.
+
+    Modules and optimizers move in place. Tied weights stay tied. An optimizer that was built before its module moved
+    still trains it, and its state follows at its next step.
+
+    Args:
+        obj: A tensor, a module, an optimizer, or any nest of them.
+        device: Where to move it. The default is this rank's device.
+        dtype: A dtype to convert floating-point tensors to. Other tensors keep theirs.
+
+    Returns:
+        The same shape of thing as `obj`, on the device.
+
+    Example:
+        >>> batch = devshim.to_device({"ids": torch.ones(2, 8), "names": ["a", "b"]})
+        >>> batch["ids"].device == devshim.device()
+        True
+    """
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        error_type = ValueError if isinstance(dtype, torch.dtype) else TypeError
+        raise error_type(f"dtype is {dtype!r}. Pass a floating-point torch dtype, such as torch.bfloat16.")
+    target = current_context().device if device is None else _parse_device(device)
+    if type(obj) is torch.Tensor and dtype is None:
+        return obj.to(target)  # type: ignore[attr-defined, no-any-return]
+    moved: T = Mover(target, dtype).move(obj)
+    return moved
+
+
+def _parse_device(device: torch.device | str | int) -> torch.device:
+    if isinstance(device, int):
+        return torch.device(current_context().device.type, device)
+    if not isinstance(device, str | torch.device):
+        raise TypeError(f"device is {device!r}. Pass a torch.device or a name such as 'cpu'. A dtype goes in dtype=.")
+    device_type, _, index = str(device).strip().lower().partition(":")
+    if device_type in ("cpu", "meta"):
+        return torch.device(device_type)
+    if index and not index.isdecimal():
+        raise ValueError(f"device is {device!r}. Write it as {device_type!r} or '{device_type}:0'.")
+    # The backend is asked even if there is an index, because that starts a lazy device's runtime.
+    backend = get_backend(device_type)
+    context = current_context()
+    default_device = context.device if context.backend is backend else backend.device(RankInfo())
+    return torch.device(device_type, int(index)) if index else default_device

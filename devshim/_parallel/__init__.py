@@ -1,0 +1,6 @@
+"""Data parallelism: every rank has a replica of the model, and the replicas stay equal."""
+
+from .reduce_gradients import reduce_gradients
+from .replicate import replicate
+
+__all__ = ["reduce_gradients", "replicate"]

@@ -1,0 +1,7 @@
+"""This rank's context: its numbers, its device, and its connections to the other ranks."""
+
+from .context import RankContext
+from .control import Call
+from .discovery import current_context, replica_context, set_current, use_context
+
+__all__ = ["Call", "RankContext", "current_context", "replica_context", "set_current", "use_context"]

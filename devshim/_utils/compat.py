@@ -1,0 +1,210 @@
+"""Every private name of Python, NumPy and torch that devshim uses, each with the reason.
+
+torch_xla's are in `_backends/xla_compat.py`. `tests/unit/test_compat.py` runs each one, so run it on every new release
+of these projects.
+"""
+
+import atexit
+import contextlib
+import functools
+import logging
+import multiprocessing
+import random
+import subprocess
+import sys
+import threading
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils import _pytree
+
+# Python
+
+
+def interpreter_flags() -> list[str]:
+    """Return the flags, such as `-O`, that start another Python like this one. multiprocessing does the same."""
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    return flags
+
+
+def run_exit_handlers() -> None:
+    """Join the threads and run the `atexit` functions. A forked process ends with `os._exit`, which skips both."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+
+
+def set_multiprocessing_folder(folder: str) -> None:
+    """Make multiprocessing put its sockets in `folder`. Setting TMPDIR would move the user's temporary files too."""
+    multiprocessing.current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]
+
+
+def is_being_imported(module: types.ModuleType) -> bool:
+    """Whether the module's top-level code is still running. importlib has no public way to ask."""
+    return getattr(getattr(module, "__spec__", None), "_initializing", False)
+
+
+def format_string_of(formatter: logging.Formatter) -> str | None:
+    """Return the `fmt` that a formatter was built with. It has no getter."""
+    return formatter._fmt
+
+
+def is_lru_cached(obj: object) -> bool:
+    """Whether `obj` came from `functools.lru_cache`, whose type has no public name."""
+    return isinstance(obj, functools._lru_cache_wrapper)
+
+
+def global_generator_locations() -> list[tuple[Any, str]]:
+    """Return the module and attribute of each global generator. `random.shuffle` is a method of the first."""
+    locations: list[tuple[Any, str]] = [(random, "_inst"), (torch, "default_generator")]
+    if "numpy.random.mtrand" in sys.modules:
+        locations.append((sys.modules["numpy.random.mtrand"], "_rand"))
+    return locations
+
+
+# NumPy
+
+
+def numpy_cached_gaussian(numpy_random: Any, stand_in: Any) -> float | None:
+    """Return the second of the last pair of normal numbers, if it is unused, and leave `stand_in` as the generator.
+
+    Only `get_state()` shows that number, and it is slow unless the bit generator's state is as small as
+    `stand_in`'s. The public `set_bit_generator()` would drop the number.
+    """
+    numpy_random.mtrand._rand._bit_generator = stand_in
+    state = numpy_random.get_state(legacy=False)
+    return state["gauss"] if state["has_gauss"] else None
+
+
+# torch: tensors
+
+
+def registered_pytree_node(cls: type) -> Any:
+    """Return the `flatten_fn` and `unflatten_fn` registered for `cls`, or None. The registry has no public form."""
+    return _pytree.SUPPORTED_NODES.get(cls)
+
+
+def replace_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """Give `tensor` other data, on any device, and keep it the same Python object with the same hooks.
+
+    Assigning `.data` can't cross from the CPU to XLA. There, `Module.to` makes a new parameter, and
+    `torch.utils.swap_tensors` refuses while an autograd graph is alive.
+    """
+    if torch._has_compatible_shallow_copy_type(tensor.data, data):
+        tensor.data = data
+        return
+    torch._C._swap_tensor_impl(tensor, data.requires_grad_(tensor.requires_grad))
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(tensor, name):
+            setattr(tensor, name, hooks)  # Assigning registers them with the new data.
+
+
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """Copy each source into its target. One call is much faster than a Python loop, and one kernel on CUDA."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view of a sparse tensor's values. The public `values()` refuses one that isn't coalesced."""
+    return tensor._values()
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the tensor that this one is a view of."""
+    return tensor._base
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Return a number that is equal for tensors that share a storage. XLA's tensors have no `data_ptr()`."""
+    identity: int = tensor.untyped_storage()._cdata
+    return identity
+
+
+def untyped_storage_of(storage: torch.TypedStorage) -> torch.UntypedStorage:
+    """Unwrap the storage that a tensor's `__reduce_ex__` gives. The public `untyped()` warns of a deprecation."""
+    untyped: torch.UntypedStorage = storage._untyped_storage
+    return untyped
+
+
+def make_typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    """Undo `untyped_storage_of`, without the same warning."""
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def is_fsdp_flat_parameter(tensor: torch.Tensor) -> bool:
+    """Whether the first version of FSDP manages this parameter. Its mark is the only sign of that."""
+    return hasattr(tensor, "_fsdp_flattened")
+
+
+def disable_torch_function() -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which no `TorchFunctionMode` sees torch's calls. There is no public form."""
+    context: contextlib.AbstractContextManager[Any] = torch._C.DisableTorchFunction()
+    return context
+
+
+def is_torch_function_mode_enabled() -> bool:
+    """Whether a `TorchFunctionMode` sees torch's calls now. There is no public form."""
+    return torch._C._is_torch_function_mode_enabled()
+
+
+# torch: modules
+
+# Where a `torch.compile` wrapper keeps the module. This name also shows in the keys of its state dict.
+COMPILED_MODULE_ATTRIBUTE = "_orig_mod"
+
+
+def child_module(module: nn.Module, name: str) -> nn.Module | None:
+    """Return the direct child of this name. `getattr` would also find what a wrapper forwards to."""
+    return module._modules.get(name)
+
+
+def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    """Return the module's direct buffers. `named_buffers(recurse=False)` is too slow to call on every step."""
+    return module._buffers
+
+
+def customizes_loading(module: nn.Module) -> bool:
+    """Whether the module runs code of its own when a state dict is loaded. Its hooks have no getter."""
+    overrides_loading = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+    return overrides_loading or bool(module._load_state_dict_pre_hooks)
+
+
+# The attribute in which a module's state dict holds each submodule's version, which `load_state_dict` reads.
+STATE_DICT_METADATA_ATTRIBUTE = "_metadata"
+
+
+def remove_global_forward_hook(handle: torch.utils.hooks.RemovableHandle) -> None:
+    """Remove a global hook that was registered `with_kwargs`.
+
+    `remove()` leaves that flag behind, and torch then believes for good that a global hook exists.
+    """
+    handle.remove()
+    nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
+
+
+# torch: data loading and process groups
+
+
+def has_persistent_iterator(data_loader: object, iterator: object) -> bool:
+    """Whether `iterator` is the one that a DataLoader with `persistent_workers` keeps for its next epoch."""
+    return getattr(data_loader, "_iterator", None) is iterator
+
+
+def forget_persistent_iterator(data_loader: Any) -> None:
+    """Make a DataLoader with `persistent_workers` start new workers for its next epoch."""
+    data_loader._iterator = None
+
+
+def shut_down_workers(iterator: Any) -> None:
+    """End a DataLoader iterator's workers, if it has any. torch only does so when the iterator is collected."""
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()
+
+
+def default_group_store() -> "dist.Store":
+    """Return the store behind `torch.distributed`'s default group."""
+    store: dist.Store = dist.distributed_c10d._get_default_store()
+    return store

@@ -1,0 +1,16 @@
+"""The `devshim` logger. It only logs at debug level: what a user must see is a warning or an error."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+logger = logging.getLogger("devshim")
+
+
+@contextlib.contextmanager
+def log_and_ignore(action: str, *error_types: type[BaseException]) -> Iterator[None]:
+    """Like `contextlib.suppress`, but log what was ignored. `action` completes the phrase "Could not ..."."""
+    try:
+        yield
+    except error_types as error:
+        logger.debug("Could not %s: %r", action, error)

@@ -1,0 +1,43 @@
+"""Questions about a tensor's memory, and its bytes without a copy."""
+
+import ctypes
+import pickle
+from typing import Any
+
+import torch
+
+from . import compat
+
+
+def as_memoryview(data: torch.Tensor | torch.UntypedStorage) -> memoryview:
+    """Return the bytes of a contiguous CPU tensor or a storage, without a copy and without NumPy."""
+    num_bytes = data.nbytes if isinstance(data, torch.Tensor) else data.nbytes()
+    if num_bytes == 0:
+        return memoryview(bytearray())
+    array: Any = (ctypes.c_char * num_bytes).from_address(data.data_ptr())
+    array.owner = data  # The memory must live as long as the view.
+    return memoryview(array).cast("B")
+
+
+def as_pickle_buffer(tensor: torch.Tensor) -> pickle.PickleBuffer:
+    """Return a CPU tensor's values as bytes that pickle quickly. They are unpickled as a bytearray."""
+    return pickle.PickleBuffer(as_memoryview(tensor.resolve_conj().resolve_neg().contiguous()))
+
+
+def tensor_from_buffer(buffer: Any, dtype: torch.dtype) -> torch.Tensor:
+    """Return a flat tensor that shares the memory of a writable buffer."""
+    if len(buffer) == 0:  # torch.frombuffer refuses an empty one.
+        return torch.empty(0, dtype=dtype)
+    return torch.frombuffer(buffer, dtype=dtype)
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is a DTensor or belongs to FSDP. Importing those to ask would be slow."""
+    return hasattr(tensor, "full_tensor") or compat.is_fsdp_flat_parameter(tensor)
+
+
+def expanded_dimensions(tensor: torch.Tensor) -> list[int]:
+    """Return the dimensions that `expand()` gave a stride of 0. torch refuses to write to such a tensor."""
+    if torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided or tensor.numel() == 0:
+        return []
+    return [dim for dim in range(tensor.ndim) if tensor.size(dim) > 1 and tensor.stride(dim) == 0]
