@@ -4,10 +4,11 @@ import argparse
 import importlib.util
 import os
 
-import checkpoints
 import growth
 import launches
 import steps
+
+import checkpoints
 
 BENCHMARKS = [
     *(steps.one_rank, steps.two_ranks, steps.metrics, steps.moving, steps.loading, steps.xla),

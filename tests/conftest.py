@@ -1,23 +1,72 @@
+"""Chooses the tests that can run here. With `--require-all`, as in CI, a missing backend or package fails instead."""
+
+import importlib.util
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
+import torch
 
 # XLA must stay on its CPU platform here, and never ask a cloud's metadata server what it runs on.
 os.environ.setdefault("PJRT_DEVICE", "CPU")
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 
-settings.register_profile(
-    "ci", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
-)
-settings.register_profile("deep", settings.get_profile("ci"), derandomize=False, max_examples=600)
-settings.load_profile("ci")
+# Many test files import these at the top, so a whole file is skipped without them.
+IMPORTED_BY_TEST_FILES = ("hypothesis", "numpy")
+PACKAGES_BY_MARKER = {"xla": ["torch_xla"], "models": ["torch_xla", "timm", "transformers"], "package": ["build"]}
+
+
+def is_installed(package):
+    return importlib.util.find_spec(package) is not None
+
+
+if is_installed("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "ci", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+    )
+    settings.register_profile("deep", settings.get_profile("ci"), derandomize=False, max_examples=600)
+    settings.load_profile("ci")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-all", action="store_true", help="fail a test that lacks its backend or a package")
+
+
+def report_missing(config, what):
+    if config.getoption("--require-all"):
+        pytest.fail(f"needs {what}", pytrace=False)
+    pytest.skip(f"needs {what}", allow_module_level=True)
+
+
+class TestFile(pytest.Module):
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            if (package := getattr(error.__cause__, "name", None)) in IMPORTED_BY_TEST_FILES:
+                report_missing(self.config, package)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return TestFile.from_parent(parent, path=module_path)
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers():
+        for package in marker.args if marker.name == "needs" else PACKAGES_BY_MARKER.get(marker.name, ()):
+            if not is_installed(package):
+                report_missing(item.config, package)
+        if marker.name == "cuda" and torch.cuda.device_count() == 0:
+            report_missing(item.config, "an NVIDIA GPU")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_finish(session):
     # A backward pass on the CPU before XLA starts would break XLA's own in this process.
-    if any(item.get_closest_marker("xla") or item.get_closest_marker("models") for item in session.items):
+    uses_xla = any(item.get_closest_marker("xla") or item.get_closest_marker("models") for item in session.items)
+    if uses_xla and is_installed("torch_xla"):
         import devshim.testing
 
         devshim.testing.device("xla")
@@ -26,14 +75,16 @@ def pytest_collection_finish(session):
 @pytest.fixture(scope="session")
 def ranks_of():
     """Gives the live ranks of a world, and starts them if need be."""
-    from worlds import Ranks
+    from support.worlds import Ranks
 
     live = {}
 
     def ranks_of(world):
         if world in live and not live[world].is_open:
             live.pop(world).close()
-        return live.get(world) or live.setdefault(world, Ranks(world))
+        if world not in live:
+            live[world] = Ranks(world)
+        return live[world]
 
     yield ranks_of
     for ranks in live.values():

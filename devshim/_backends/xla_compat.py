@@ -1,6 +1,6 @@
 """Every private name of torch_xla that devshim uses, each with the reason.
 
-`tests/unit/test_compat.py` runs each one. All but `is_runtime_started` need torch_xla to be imported already.
+The XLA tests run each one. All but `is_runtime_started` need torch_xla to be imported already.
 """
 
 import sys

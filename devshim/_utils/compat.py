@@ -1,7 +1,7 @@
 """Every private name of Python, NumPy and torch that devshim uses, each with the reason.
 
-torch_xla's are in `_backends/xla_compat.py`. `tests/unit/test_compat.py` runs each one, so run it on every new release
-of these projects.
+torch_xla's are in `_backends/xla_compat.py`. The test suite runs each one, most of them in
+`tests/unit/test_compat.py`, so run it on every new release of these projects.
 """
 
 import atexit
@@ -148,6 +148,13 @@ def disable_torch_function() -> contextlib.AbstractContextManager[Any]:
 def is_torch_function_mode_enabled() -> bool:
     """Whether a `TorchFunctionMode` sees torch's calls now. There is no public form."""
     return torch._C._is_torch_function_mode_enabled()
+
+
+def num_dynamo_graphs() -> int:
+    """Return how many graphs `torch.compile` has captured in this process. Its counters have no public form."""
+    if "torch._dynamo" not in sys.modules:
+        return 0
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
 # torch: modules

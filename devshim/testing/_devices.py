@@ -65,7 +65,7 @@ def _has_autograd_thread(device: torch.device) -> bool:
 
 @contextlib.contextmanager
 def max_compiles(n: int) -> Iterator[None]:
-    """Fail if a block compiles too many graphs. Eager backends compile none.
+    """Fail if a block compiles too many graphs. XLA's graphs count, and so do `torch.compile`'s.
 
     Args:
         n: The most graphs that the block may compile.
@@ -92,4 +92,5 @@ def max_compiles(n: int) -> Iterator[None]:
 
 
 def _count_compiles() -> int:
-    return sum(get_backend(name).graph_counts().compiles for name in available_backends())
+    by_backends = sum(get_backend(name).graph_counts().compiles for name in available_backends())
+    return by_backends + compat.num_dynamo_graphs()

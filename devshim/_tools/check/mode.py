@@ -65,7 +65,7 @@ class CheckMode(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "").partition(".")[0]  # An operator's overload is named like "add.Tensor".
         kwargs = kwargs or {}
-        if name == "__get__" or torch.jit.is_tracing():  # type: ignore[no-untyped-call]
+        if name == "__get__" or torch.jit.is_tracing():
             return func(*args, **kwargs)
         with compat.disable_torch_function():
             tensors = list(readable_tensors((args, kwargs)).values())
@@ -109,7 +109,7 @@ class CheckMode(torch.overrides.TorchFunctionMode):
         had_paused = self._running_modules.pop(module)
         if had_paused:
             self._pause.close()
-        if output is None or torch.jit.is_tracing():  # type: ignore[no-untyped-call]
+        if output is None or torch.jit.is_tracing():
             return
         with compat.disable_torch_function():
             inputs = _named_inputs(module, args, kwargs)

@@ -1,0 +1,64 @@
+"""What keeps an accelerator from waiting for the host."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import devshim
+
+from support.worlds import on
+
+
+def data():
+    return DataLoader(TensorDataset(*torch.arange(96.0).view(3, 32, 1)), 4)
+
+
+@on("xla1")
+def test_a_batch_reaches_xla_in_one_transfer_ahead_of_its_step(ranks):
+    def work(_):
+        from torch_xla.debug import metrics
+
+        metrics.clear_all()
+        return [metrics.metric_data("TransferToDeviceTime")[0] for _ in devshim.loader(data())]
+
+    assert ranks.run(work) == [[2, 3, 4, 5, 6, 7, 8, 8]]
+
+
+@on("xla1")
+def test_a_steady_xla_loop_runs_one_graph_a_step(ranks, tmp_path):
+    def work(_):
+        from torch_xla.debug import metrics
+
+        model, batches = devshim.replicate(nn.Linear(1, 1)), devshim.loader(data())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(2):
+            metrics.clear_all()
+            for x, y, _ in batches:
+                optimizer.zero_grad()
+                (model(x) - y).mean().backward()
+                devshim.reduce_gradients(model, weight=len(y))
+                optimizer.step()
+                devshim.mark_step()
+                devshim.save(model, tmp_path / "x.pt", every=600)
+        return metrics.counter_value("UncachedCompile"), metrics.counter_value("CachedCompile")
+
+    assert ranks.run(work) == [(None, 8)]
+
+
+@pytest.mark.cuda
+def test_a_step_never_waits_for_cuda(tmp_path):
+    def work(_):
+        model, totals = devshim.replicate(nn.Linear(1, 1)), []
+        for mode in ("default", "error"):  # the first pass connects the ranks
+            torch.cuda.set_sync_debug_mode(mode)
+            for x, y, _ in devshim.loader(data(), per_rank=True):
+                model(x).mean().backward()
+                devshim.reduce_gradients(model, weight=(y > 0).sum())
+                totals.append(devshim.reduce(x.sum(), "sum"))
+                devshim.mark_step()
+                devshim.save(model, tmp_path / "x.pt", every=600)
+        torch.cuda.set_sync_debug_mode("default")
+        return sum(totals).item()
+
+    assert devshim.spawn(work, backend="cuda")[0] == 2 * sum(range(32))

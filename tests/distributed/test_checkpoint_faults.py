@@ -1,0 +1,85 @@
+"""Real kills, real write errors and real rivals during `save`."""
+
+import contextlib
+import os
+import resource
+import signal
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import devshim
+
+from support.worlds import World, on, pairs
+
+
+@pairs
+def test_running_out_of_room_raises_on_every_rank(ranks, tmp_path):
+    def work(rank):
+        devshim.save({"step": 1}, tmp_path / "x.pt")
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        with contextlib.ExitStack() as stack:
+            if rank == 0:  # the kernel then refuses a write halfway, as it does on a full disk
+                resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+                stack.callback(resource.setrlimit, resource.RLIMIT_FSIZE, limits)
+            devshim.save({"step": 2, "payload": torch.ones(100_000)}, tmp_path / "x.pt")
+
+    assert "Free some space" in ranks.errors(devshim.CheckpointError, work)
+    assert (devshim.load(tmp_path / "x.pt"), os.listdir(tmp_path)) == ({"step": 1}, ["x.pt"])
+
+
+@pairs
+@pytest.mark.parametrize(("folder_mode", "file_mode"), [(0o555, 0o666), (0o777, 0o444)])
+def test_a_missing_permission_raises_on_every_rank(ranks, folder_mode, file_mode):
+    def work(rank, path):
+        with contextlib.ExitStack() as stack:
+            if rank == 0 and os.getuid() == 0:  # root may write anywhere
+                os.setresuid(65534, 65534, 0)
+                stack.callback(os.setresuid, 0, 0, 0)
+            devshim.save(2, path)
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "x.pt")
+        devshim.save(1, path)
+        path.chmod(file_mode)
+        path.parent.chmod(folder_mode)
+        assert "that you may write to" in ranks.errors(devshim.CheckpointError, work, path)
+        assert devshim.load(path) == 1
+
+
+@on("cpu2")
+def test_a_refused_value_raises_on_every_rank(ranks, tmp_path):
+    assert "obj['f']" in ranks.errors(devshim.CheckpointError, lambda _: devshim.save({"f": len}, tmp_path / "x.pt"))
+
+
+def test_jobs_in_one_folder_do_not_disturb_each_other(tmp_path):
+    def job(_, name):
+        for step in range(40):
+            for file in (name, "both.pt"):
+                devshim.save(torch.full((100_000,), step), tmp_path / file)
+            assert len(devshim.load(tmp_path / "both.pt").unique()) == 1
+        return devshim.load(tmp_path / name)[0].item()
+
+    with ThreadPoolExecutor() as pool:
+        results = pool.map(lambda name: devshim.spawn(job, (name,), backend="cpu"), ["a.pt", "b.pt"])
+    assert list(results) == [[39], [39]]
+    assert sorted(os.listdir(tmp_path)) == ["a.pt", "b.pt", "both.pt"]
+
+
+def test_a_kill_in_a_write_leaves_the_old_file_and_the_next_save_cleans_up(tmp_path):
+    def save_until_killed(_):
+        # The kernel sends this signal when the file reaches its limit, which is halfway through the write.
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+        devshim.save({"step": 2, "payload": torch.ones(100_000)}, tmp_path / "x.pt")
+
+    devshim.save({"step": 1}, tmp_path / "x.pt")
+    with pytest.raises(devshim.RankError, match="SIGXFSZ"):
+        World("cpu", 1).spawn(save_until_killed)
+    assert (devshim.load(tmp_path / "x.pt"), len(os.listdir(tmp_path))) == ({"step": 1}, 2)
+    devshim.save(0, tmp_path / "x.pt")
+    assert os.listdir(tmp_path) == ["x.pt"]

@@ -1,0 +1,25 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from support.worlds import on, python
+
+DIGITS = Path(__file__).parents[2] / "examples" / "digits.py"
+
+
+def digits(world, *arguments):
+    result = python(DIGITS, "--backend", world.backend, "--nprocs", world.size, *arguments)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@on("cpu3 xla2 cuda1")
+@pytest.mark.needs("sklearn")
+def test_digits_resumes_and_reaches_the_one_rank_accuracy(world, tmp_path):
+    one_rank = world._replace(backend="cpu", size=1)
+    digits(one_rank, "--epochs", 5, "--checkpoint", tmp_path / "run.pt")
+    resumed = digits(world, "--epochs", 10, "--checkpoint", tmp_path / "run.pt")
+    (accuracy,) = re.findall(r"test accuracy: (.*)%", resumed)
+    assert "after epoch 5" in resumed and float(accuracy) >= 97
+    assert digits(one_rank, "--epochs", 10).endswith(f"{accuracy}%\n")

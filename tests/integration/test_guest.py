@@ -1,0 +1,221 @@
+"""devshim inside other people's programs, and other people's libraries inside `spawn`."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader
+
+import devshim
+
+from support.worlds import free_port, on, python, script, torchrun
+
+LIBRARY = """
+import torch, devshim
+
+def library(rank, path="saved.pt"):
+    value = devshim.to_device(torch.full((300_000,), rank + 1.0))
+    answer = devshim.reduce(value)[-1].item(), devshim.gather(value[:1]).tolist(), devshim.rank()
+    devshim.save(answer, path)
+    assert answer == (1.5, [1, 2], rank) and devshim.load(path) == (1.5, [1, 2], 0), answer
+"""
+HOSTS = {
+    "a group made before": """
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        library(dist.get_rank())
+        total = torch.tensor(1)
+        dist.all_reduce(total)
+        dist.destroy_process_group()
+    """,
+    "a group made after": """
+        import os, torch.distributed as dist
+        library(int(os.environ["RANK"]))
+        dist.init_process_group("gloo")
+        library(dist.get_rank())
+        total = torch.tensor(1)
+        dist.all_reduce(total)
+        dist.destroy_process_group()
+        library(int(os.environ["RANK"]))
+    """,
+    "accelerate": """
+        import accelerate
+        host = accelerate.Accelerator(cpu=True)
+        library(host.process_index)
+        total = host.reduce(torch.tensor(1), "sum")
+        host.end_training()
+    """,
+    "fabric": """
+        import lightning_fabric
+        host = lightning_fabric.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+        host.launch()
+        library(host.global_rank)
+        total = host.all_reduce(torch.tensor(1), reduce_op="sum")
+    """,
+}
+
+
+PACKAGES = {"accelerate": ["accelerate"], "fabric": ["lightning_fabric"]}
+
+
+@pytest.mark.parametrize(
+    "host", [pytest.param(host, marks=pytest.mark.needs(*PACKAGES.get(host, []))) for host in HOSTS]
+)
+def test_a_library_call_is_right_and_the_host_still_works(tmp_path, host):
+    script(tmp_path, LIBRARY.replace("saved.pt", str(tmp_path / "saved.pt")), "library.py")
+    path = script(tmp_path, f"        from library import *{HOSTS[host]}    print(f'total {{int(total)}}\\n', end='')")
+    agent = torchrun("--nproc-per-node=2", path, env={"DEVSHIM_BACKEND": ""})
+    output = agent.communicate()[0]
+    assert (agent.returncode, output.count("total 2")) == (0, 2), output
+
+
+def test_a_world_of_one_gives_way_to_a_group_made_by_hand(tmp_path):
+    text = f"""
+        import torch.distributed as dist
+        from library import *
+
+        def main(rank):
+            assert devshim.reduce(rank) == rank
+            dist.init_process_group("gloo", "tcp://127.0.0.1:{free_port()}", rank=rank, world_size=2)
+            library(rank)
+            assert devshim.spawn(lambda rank: 10 + rank) == [10, 11] and dist.is_initialized()
+            dist.barrier()
+            dist.destroy_process_group()
+
+        torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+    """
+    script(tmp_path, LIBRARY, "library.py")
+    result = python(script(tmp_path, text), cwd=tmp_path, env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize(("own_collectives", "late"), [(True, 0), (False, 1)])
+def test_inside_torch_xlas_launcher(tmp_path, own_collectives, late):
+    text = """
+        import time, torch_xla
+        from library import *
+
+        def main(rank):
+            time.sleep(LATE * (rank == 0))
+            library(rank)
+            assert devshim.device() == torch_xla.device()
+            print(f"total {int(torch.ones(2, device=torch_xla.device()).sum())}\\n", end="", flush=True)
+
+        if __name__ == "__main__":
+            torch_xla.launch(main)
+    """.replace("LATE", str(late))
+    settings = {"XLA_THREAD_POOL_SIZE": "4", "PJRT_CPU_ASYNC_CLIENT": "0", "DISABLE_NUMERIC_CC_TOKEN": "1"}
+    script(tmp_path, LIBRARY, "library.py")
+    result = python(
+        script(tmp_path, text), cwd=tmp_path, env={"CPU_NUM_DEVICES": "2"} | (settings if own_collectives else {})
+    )
+    assert (result.returncode, result.stdout.count("total 2")) == (0, 2), result.stderr
+
+
+def descend(model, batches):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x in batches:
+        optimizer.zero_grad()
+        model(x).pow(2).mean().backward()
+        optimizer.step()
+
+
+def shard(model):
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+
+
+@on("cpu2")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        nn.parallel.DistributedDataParallel,
+        pytest.param(
+            shard,
+            marks=pytest.mark.xfail(
+                torch.__version__ < "2.9", reason="gloo sums where FSDP2 asks for a mean", strict=True
+            ),
+        ),
+        lambda model: torch.compile(nn.parallel.DistributedDataParallel(model), backend="aot_eager"),
+    ],
+    ids=["ddp", "fsdp2", "compile"],
+)
+def test_torchs_own_wrappers_train_like_the_plain_loop(ranks, wrap):
+    def work(_, model):
+        descend(wrap(model), devshim.loader(data))
+        return getattr(model.weight, "full_tensor", model.weight.detach)()
+
+    plain, data = nn.Linear(3, 2), DataLoader(torch.randn(12, 3), 4)
+    results = ranks.run(work, copy.deepcopy(plain))
+    descend(plain, data)
+    torch.testing.assert_close(results, [plain.weight] * 2)
+
+
+@on("cpu2")
+def test_a_sharded_model_is_refused_with_the_way_that_works(ranks, tmp_path):
+    path = tmp_path / "x.pt"
+    message = ranks.errors(devshim.CheckpointError, lambda _: devshim.save(shard(nn.Linear(2, 2)), path))
+    assert "torch.distributed.checkpoint" in message and not path.exists()
+    assert "sharded" in ranks.errors(TypeError, lambda _: devshim.reduce_gradients(shard(nn.Linear(2, 2))))
+    devshim.save(nn.Linear(2, 2), path)
+    assert "before sharding" in ranks.errors(
+        devshim.CheckpointError, lambda _: devshim.load(path, shard(nn.Linear(2, 2)))
+    )
+
+
+@on("cpu2")
+@pytest.mark.needs("torchmetrics")
+def test_torchmetrics(ranks):
+    def work(rank):
+        import torchmetrics
+
+        metric = devshim.to_device(torchmetrics.MeanMetric())
+        metric.update(torch.full((1 + 2 * rank,), 4.0 * rank))
+        return metric.compute().item()
+
+    assert ranks.run(work) == [3, 3]
+
+
+@on("cpu2")
+@pytest.mark.needs("datasets")
+def test_hugging_face_datasets(ranks):
+    def work(_):
+        import datasets
+
+        table = datasets.Dataset.from_dict({"n": range(21)})
+        stream = table.to_iterable_dataset(3).shuffle(seed=0, buffer_size=5)
+        loaders = [devshim.loader(DataLoader(table.with_format("torch"), 4, shuffle=True))]
+        loaders.append(devshim.loader(DataLoader(stream, 4), shard=True))
+        return [
+            [[n for batch in each for n in devshim.gather(batch["n"]).tolist()] for _ in range(2)] for each in loaders
+        ]
+
+    for first, second in ranks.run(work)[0]:
+        assert sorted(first) == sorted(second) == list(range(21)) and first != second
+
+
+@on("cpu2")
+@pytest.mark.needs("torchdata")
+def test_torchdatas_stateful_loader(ranks):
+    def work(_, shard):
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        def build():
+            devshim.seed(0)
+            return devshim.loader(StatefulDataLoader(range(21), 4, shuffle=True), shard=shard)
+
+        def read(batches, stop=99):
+            return [n for _, batch in zip(range(stop), batches) for n in devshim.gather(batch).tolist()]
+
+        unbroken, broken, resumed = build(), build(), build()
+        seen = read(broken) + read(broken, 2)
+        resumed.load_state_dict(broken.state_dict())
+        return read(unbroken) + read(unbroken), seen + read(resumed)
+
+    assert "shard=True" in ranks.errors(ValueError, work, None)
+    unbroken, resumed = ranks.run(work, True)[0]
+    assert unbroken == resumed and sorted(unbroken) == sorted([*range(21)] * 2) and unbroken[:21] != unbroken[21:]

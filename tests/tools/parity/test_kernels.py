@@ -1,0 +1,54 @@
+"""Every kernel of the table, on generated inputs, against the CPU."""
+
+import pytest
+import torch
+from hypothesis import find, given, settings
+
+from .kernel_inputs import FEW_SIZES, MANY_SIZES
+from .kernel_narrowing import compare, exclusions
+from .kernel_table import KERNELS
+
+CASES = [
+    pytest.param(name, dtype, id=f"{name}-{str(dtype).removeprefix('torch.')}")
+    for name, kernel in KERNELS.items()
+    for dtype in kernel.dtypes
+]
+
+
+@pytest.mark.parametrize(("name", "dtype"), CASES)
+@pytest.mark.parametrize(
+    "backend", [pytest.param("xla", marks=pytest.mark.xla), pytest.param("cuda", marks=pytest.mark.cuda)]
+)
+def test_kernel(backend, name, dtype, pytestconfig):
+    deep = pytestconfig.getoption("hypothesis_profile") == "deep"
+    kernel, left_out = KERNELS[name], exclusions(backend, name)
+
+    @settings(max_examples=200 if deep else 20)
+    @given(kernel.inputs(dtype, MANY_SIZES if deep else FEW_SIZES))
+    def agrees(args):
+        compare(backend, kernel, dtype, args, *left_out)
+
+    agrees()
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize(
+    ("name", "dtype", "is_smallest"),
+    [
+        ("hardtanh", torch.float32, lambda x: x.abs().tolist() == [[1]]),
+        ("logsigmoid", torch.float32, lambda x: x.isneginf().tolist() == [[True]]),
+        ("cummax", torch.int64, lambda x: x.tolist() == [[0, 0], [0, 0]]),
+        ("right_shift", torch.int64, lambda x, by: x.numel() == 1 and by <= 1),
+    ],
+)
+def test_without_the_table_the_suite_finds_a_difference_and_shrinks_it(name, dtype, is_smallest):
+    def differs(args):
+        try:
+            compare("xla", KERNELS[name], dtype, args)
+        except AssertionError:
+            return True
+        return False
+
+    search = settings(max_examples=2000, derandomize=True)
+    found = find(KERNELS[name].inputs(dtype, MANY_SIZES[:3]), differs, settings=search)
+    assert is_smallest(*found), found

@@ -1,0 +1,34 @@
+import pytest
+import torch
+from torch import nn
+
+import devshim
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "kind", "words"),
+    [
+        ((1, "median"), {}, ValueError, "'median'.*mean, sum, min, max, prod"),
+        (({"name": "text"},), {}, TypeError, r"value\['name'\] is a str.*gather"),
+        ((None,), {}, TypeError, "NoneType"),
+        ((1, "sum"), {"weight": 2}, ValueError, "weighted mean"),
+        ((1,), {"weight": -1}, ValueError, "not negative"),
+        ((1,), {"weight": torch.ones(2)}, TypeError, r"shape \(2,\)"),
+        ((1j, "max"), {}, TypeError, "complex"),
+    ],
+)
+def test_reduce_refuses(arguments, options, kind, words):
+    with pytest.raises(kind, match=words):
+        devshim.reduce(*arguments, **options)
+
+
+def test_a_source_outside_the_world_is_refused():
+    with pytest.raises(ValueError, match=r"src is 1.*from 0 to 0"):
+        devshim.broadcast(1, src=1)
+
+
+def test_what_is_not_a_model_is_refused():
+    with pytest.raises(TypeError, match="got a SGD"):
+        devshim.reduce_gradients(torch.optim.SGD([nn.Parameter(torch.ones(1))]))
+    with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
+        devshim.replicate({})

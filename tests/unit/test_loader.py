@@ -1,0 +1,88 @@
+import itertools
+import multiprocessing
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data as td
+from torch.utils.data import DataLoader
+
+import devshim
+
+from support.loaders import Stream, build, read, samples
+
+
+def test_wrapping_again_gives_a_new_order_until_seeded_again():
+    data = DataLoader(range(30), 30, shuffle=True)
+    for seed in (devshim.seed, torch.manual_seed):
+        orders = []
+        for _ in range(2):
+            seed(0)
+            orders.append([read(devshim.loader(data)) for _ in range(2)])
+        assert orders[0] == orders[1] and orders[0][0] != orders[0][1]
+
+
+def test_a_break_starts_afresh_and_a_last_batch_resumes_empty():
+    batches = build("shuffled", 8, 4)
+    first = read(itertools.islice(batches, 2))
+    resumed = build("shuffled", 8, 4)
+    resumed.load_state_dict(batches.state_dict())
+    assert (resumed.epoch, read(resumed), resumed.epoch) == (0, [], 1)
+    assert read(resumed) == read(batches) != first
+
+
+@pytest.mark.parametrize("dataset", [range(100), Stream(100)])
+@pytest.mark.parametrize("persistent", [False, True])
+def test_leaving_early_leaves_no_worker_or_thread(dataset, persistent):
+    threads = set(threading.enumerate())
+    batches = devshim.loader(DataLoader(dataset, 2, num_workers=2, persistent_workers=persistent))
+    for _ in batches:
+        assert len(multiprocessing.active_children()) == 2
+        break
+    assert not multiprocessing.active_children()
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(10)
+        assert not thread.is_alive()
+
+
+def test_a_pass_keeps_numpys_spare_normal():
+    def draws(batches):
+        np.random.seed(0)
+        return [np.random.randn() for _ in batches]
+
+    data = DataLoader(range(5), collate_fn=lambda _: np.random.randn())
+    assert draws(devshim.loader(data)) == draws(range(5))
+
+
+@pytest.mark.parametrize("name", ["epoch", "_epoch", "hidden"])
+def test_the_users_own_set_epoch_holds(name):
+    class Sampler:
+        def __init__(self):
+            self.set_epoch(0)
+
+        def set_epoch(self, epoch):
+            setattr(self, name, epoch)
+
+        def __iter__(self):
+            return iter([getattr(self, name)])
+
+    batches, seen = devshim.loader(DataLoader(range(9), sampler=Sampler())), []
+    for epoch in (5, 7):
+        batches.sampler.set_epoch(epoch)
+        seen += samples(batches)
+    assert seen == [5, 7]
+
+
+def test_a_look_at_the_first_batch_does_not_upset_resuming_with_set_epoch():
+    def build():
+        return devshim.loader(DataLoader(range(12), 4, sampler=td.DistributedSampler(range(12), 1, 0)))
+
+    first, second = build(), build()
+    next(iter(first))
+    for epoch, steps in ((0, None), (1, 1)):
+        first.sampler.set_epoch(epoch)
+        seen = samples(itertools.islice(first, steps))
+    second.load_state_dict(first.state_dict())
+    second.sampler.set_epoch(1)
+    assert sorted(seen + samples(second)) == list(range(12))
