@@ -8,11 +8,13 @@ import growth
 import launches
 import steps
 
+import agreements
 import checkpoints
 
 BENCHMARKS = [
     *(steps.one_rank, steps.two_ranks, steps.metrics, steps.moving, steps.loading, steps.xla),
     *(launches.importing, launches.spawning, checkpoints.files, growth.sizes, growth.worlds),
+    agreements.agreements,
 ]
 
 if __name__ == "__main__":
