@@ -1,0 +1,61 @@
+"""Gives torch.distributed the class ProcessGroupNCCL, whose instances are the backends of native/nccl.h."""
+
+import datetime
+import os
+import socket
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Backend
+from torch.distributed import distributed_c10d
+
+_CPU = torch.device("cpu")
+_CUDA = torch.device("cuda")
+
+
+class _MatchesNcclBackends(type):
+    """Python sees the native backend as a plain Backend, but torch checks for this class."""
+
+    def __instancecheck__(cls, instance):
+        return isinstance(instance, Backend) and instance.name() == "nccl"
+
+
+class ProcessGroupNCCL(metaclass=_MatchesNcclBackends):
+    class Options:
+        def __init__(self, is_high_priority_stream=False):
+            self.is_high_priority_stream = is_high_priority_stream
+            self._timeout = datetime.timedelta(minutes=10)
+
+    def __new__(cls, store, rank, size, options=None, timeout=None):
+        if torch.cuda.device_count() == 0:
+            raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
+        if isinstance(options, datetime.timedelta):
+            timeout = options
+        elif timeout is None:
+            timeout = (options or cls.Options())._timeout
+        carrier = dist.ProcessGroup(store, rank, size)
+        carrier._register_backend(_CPU, dist.ProcessGroup.BackendType.GLOO, _new_gloo(store, rank, size, timeout))
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            torch.ops.simcuda.add_nccl(carrier.boxed())
+        return carrier._get_backend(_CUDA)
+
+
+def _new_gloo(store, rank, size, timeout):
+    options = dist.ProcessGroupGloo._Options()
+    options._timeout = timeout
+    options._devices = [dist.ProcessGroupGloo.create_device(interface=_interface())]
+    return dist.ProcessGroupGloo(dist.PrefixStore("simcuda", store), rank, size, options)
+
+
+def _interface():
+    """Loopback, unless NCCL is told to use one interface, as between network namespaces."""
+    name = os.environ.get("NCCL_SOCKET_IFNAME")
+    if name and name in dict(socket.if_nameindex()).values():
+        return name
+    return "lo"
+
+
+def install():
+    distributed_c10d._NCCL_AVAILABLE = True
+    for module in (dist, distributed_c10d, torch._C._distributed_c10d):
+        module.ProcessGroupNCCL = ProcessGroupNCCL
