@@ -6,12 +6,17 @@
 
 #include "allocation.h"
 #include "copies.h"
+#include "ddp_timer.h"
 #include "kernels.h"
 #include "nccl.h"
 #include "runtime.h"
 
 namespace at {
 C10_REGISTER_TYPED_CLASS(CUDAHooksRegistry, "CUDAHooks", simcuda::Hooks)
+}
+
+namespace c10d {
+C10_REGISTER_TYPED_CLASS(TimerRegistry, c10::kCUDA, simcuda::DdpTimer)
 }
 
 namespace simcuda {
