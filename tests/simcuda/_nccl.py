@@ -11,6 +11,7 @@ from torch.distributed import distributed_c10d
 
 _CPU = torch.device("cpu")
 _CUDA = torch.device("cuda")
+_VERSION = (2 << 32) | (27 << 16)  # This is 2.27.0, packed as torch.cuda.nccl.version() expects.
 
 
 class _MatchesNcclBackends(type):
@@ -57,5 +58,8 @@ def _interface():
 
 def install():
     distributed_c10d._NCCL_AVAILABLE = True
+    # torch logs the version whenever a collective raises.
+    torch._C._nccl_version = lambda: _VERSION
+    torch._C._nccl_version_suffix = lambda: b""
     for module in (dist, distributed_c10d, torch._C._distributed_c10d):
         module.ProcessGroupNCCL = ProcessGroupNCCL

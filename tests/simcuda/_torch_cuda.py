@@ -67,7 +67,8 @@ def prepare():
         "_cuda_getDevice": _C._accelerator_getDeviceIndex,
         "_cuda_setDevice": _set_device,
         "_cuda_exchangeDevice": _exchange_device,
-        "_cuda_maybeExchangeDevice": _exchange_device,
+        # torch.compile keeps a table of these functions, and refuses one that has two names.
+        "_cuda_maybeExchangeDevice": lambda index: _exchange_device(index),
         "_cuda_getCurrentStream": _current_stream,
         "_cuda_getCurrentRawStream": lambda index: _current_stream(index).stream_id,
         "_cuda_getDefaultStream": lambda index: _current_stream(index)._replace(stream_id=0),
@@ -94,6 +95,8 @@ def finish():
     torch.cuda._cudart = object()
     torch.cuda._device_count_nvml = lambda: _native.simcuda_count_without_driver()
     torch.cuda._get_device_properties = lambda index: DeviceProperties(int(os.environ.get("SIMCUDA_MAJOR", "8")))
+    # There is no cuDNN, and every RNN would warn about that unless it is switched off.
+    _C._set_cudnn_enabled(False)
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)
     torch.UntypedStorage.resize_ = _resize_storage
     os.register_at_fork(after_in_child=_forget_start)

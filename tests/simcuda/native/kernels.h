@@ -103,6 +103,14 @@ class KernelCall {
   }
 
   void check_devices(DeviceIndex device) const {
+    // A device's generator brings a call here even if all its tensors are on the host.
+    auto is_on_host = [](const Operand& operand) { return operand.tensor.is_cpu(); };
+    const IValue target = argument_named("device");
+    const bool is_for_host =
+        target.isDevice() ? target.toDevice().is_cpu() : std::ranges::all_of(operands_, is_on_host);
+    TORCH_CHECK(
+        !is_for_host || !argument_named("generator").isGenerator(),
+        "Expected a 'cpu' device type for generator but found 'cuda'");
     for (const Operand& operand : operands_) {
       const Tensor& tensor = operand.tensor;
       const bool is_scalar = tensor.dim() == 0 && access_of(operand.parameter) == Access::kRead;

@@ -82,7 +82,9 @@ class Nccl final : public c10d::Backend {
 
   // Unlike gloo, torch's NCCL backend lets each rank give another size.
   WorkPtr allgather(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override {
-    return launch(inputs, {}, options.asyncOp, [&](Exchange& exchange) { start_gather(exchange, outputs[0], inputs[0]); });
+    return launch(inputs, {}, options.asyncOp, [&](Exchange& exchange) {
+      start_gather(exchange, outputs[0], inputs[0]);
+    });
   }
 
   WorkPtr gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) override {
@@ -269,7 +271,8 @@ class Nccl final : public c10d::Backend {
         DistBackendError, !bound_device_id_ || *bound_device_id_ == device,
         "Tensor found on device ", device, " but backend constrained to ", *bound_device_id_);
     static const std::set<c10::ScalarType> dtypes = {
-        c10::kBool, c10::kByte, c10::kChar, c10::kInt, c10::kLong, c10::kHalf, c10::kBFloat16, c10::kFloat, c10::kDouble};
+        c10::kBool, c10::kByte, c10::kChar, c10::kInt, c10::kLong,
+        c10::kHalf, c10::kBFloat16, c10::kFloat, c10::kDouble};
     TORCH_CHECK_TYPE(
         dtypes.contains(c10::toRealValueType(tensor.scalar_type())),
         "Input tensor data type is not supported for NCCL process group: ", tensor.scalar_type());
