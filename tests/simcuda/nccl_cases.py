@@ -171,6 +171,17 @@ def train(model, inputs):
 
 
 @case
+def an_autograd_hook_starts_work_that_the_caller_ends(rank, size):
+    weight = full(1.0, requires_grad=True)
+    works = []
+    weight.register_post_accumulate_grad_hook(lambda _: works.append(dist.all_reduce(weight.grad, async_op=True)))
+    (weight * 2).sum().backward()
+    assert weight.grad.tolist() == [2, 2]
+    works.pop().wait()
+    assert weight.grad.tolist() == [2 * size] * 2
+
+
+@case
 def ddp_with_sync_batch_norm_matches_the_cpu(rank, size):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Linear(5, 2))
@@ -215,7 +226,7 @@ def run_rank(folder, rank, size):
     store = dist.FileStore(str(folder / "store"), size)
     timeout = datetime.timedelta(seconds=30)
     dist.init_process_group("cpu:gloo,cuda:nccl", store=store, rank=rank, world_size=size, timeout=timeout)
-    failures = {}
+    failures = dict.fromkeys(CASES)
     for name, function in CASES.items():
         try:
             function(rank, size)

@@ -76,7 +76,9 @@ def saved_and_loaded(value):
     return torch.load(file)
 
 
-@pytest.mark.parametrize("duplicate", [saved_and_loaded, copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+@pytest.mark.parametrize(
+    "duplicate", [saved_and_loaded, copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))]
+)
 def test_a_duplicate_keeps_its_device(duplicate):
     result = duplicate(torch.arange(4, device="cuda:1")[1:])
     assert result.device == torch.device("cuda:1")

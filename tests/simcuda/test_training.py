@@ -91,6 +91,14 @@ def test_the_grad_scaler_skips_a_step_that_overflows(scale, overflows):
     assert (scaler.get_scale() < scale) == overflows
 
 
+@pytest.mark.parametrize("foreach", [False, True])
+def test_clipping_scales_gradients_to_the_limit(foreach):
+    weights = [torch.ones(2, device="cuda:1", requires_grad=True) for _ in range(2)]
+    (3 * weights[0][0] + 4 * weights[1][0]).backward()
+    assert nn.utils.clip_grad_norm_(weights, 1.0, foreach=foreach).item() == 5
+    assert [weight.grad[0].item() for weight in weights] == pytest.approx([0.6, 0.8])
+
+
 def gradient_of(function):
     torch.manual_seed(0)
     inputs = torch.randn(5, 4, device="cuda", requires_grad=True)
