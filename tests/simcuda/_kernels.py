@@ -26,6 +26,18 @@ def _kernel(name):
     return register
 
 
+# torch asks these before it takes a path that the simulator lacks: a vendor's CTC loss, or the nested tensors
+# with which nn.TransformerEncoder skips padding.
+for _question in (
+    "_use_cudnn_ctc_loss",
+    "_use_cudnn_ctc_loss.Tensor",
+    "_use_miopen_ctc_loss",
+    "_use_miopen_ctc_loss.Tensor",
+    "_nested_tensor_from_mask_left_aligned",
+):
+    _kernel(_question)(lambda *arguments: False)
+
+
 def _plus_bias(gates, bias):
     return gates if bias is None else gates + bias
 

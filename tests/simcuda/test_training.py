@@ -99,6 +99,24 @@ def test_clipping_scales_gradients_to_the_limit(foreach):
     assert [weight.grad[0].item() for weight in weights] == pytest.approx([0.6, 0.8])
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@torch.no_grad()
+def test_an_encoder_evaluates_a_padded_batch():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), num_layers=1).eval()
+    inputs = torch.randn(2, 3, 4)
+    padding = torch.tensor([[False, False, False], [False, False, True]])
+    expected = encoder(inputs, src_key_padding_mask=padding)
+    actual = encoder.cuda()(inputs.cuda(), src_key_padding_mask=padding.cuda()).cpu()
+    torch.testing.assert_close(actual[~padding], expected[~padding])
+
+
+def test_the_ctc_loss_needs_no_cudnn():
+    log_probabilities = torch.randn(4, 1, 3).log_softmax(2)
+    labels = torch.tensor([[1, 2]])
+    actual = nn.functional.ctc_loss(log_probabilities.cuda(), labels.cuda(), [4], [2])
+    torch.testing.assert_close(actual.cpu(), nn.functional.ctc_loss(log_probabilities, labels, [4], [2]))
+
+
 def gradient_of(function):
     torch.manual_seed(0)
     inputs = torch.randn(5, 4, device="cuda", requires_grad=True)
