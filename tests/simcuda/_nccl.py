@@ -56,7 +56,21 @@ def _interface():
     return "lo"
 
 
+def _refuse_gloo_all_reduce_on_devices():
+    """A CPU build of gloo has no all-reduce for CUDA tensors, and torch would crash on its absence."""
+    all_reduce = dist.ProcessGroup.allreduce
+
+    def checked_all_reduce(group, tensors, *arguments, **options):
+        first = tensors if isinstance(tensors, torch.Tensor) else tensors[0]
+        if first.is_cuda and group._get_backend(_CUDA).name() == "gloo":
+            raise NotImplementedError("simcuda lacks gloo's all-reduce of CUDA tensors. Use 'cpu:gloo,cuda:nccl'.")
+        return all_reduce(group, tensors, *arguments, **options)
+
+    dist.ProcessGroup.allreduce = checked_all_reduce
+
+
 def install():
+    _refuse_gloo_all_reduce_on_devices()
     distributed_c10d._NCCL_AVAILABLE = True
     # torch logs the version whenever a collective raises.
     torch._C._nccl_version = lambda: _VERSION

@@ -94,6 +94,16 @@ def a_cpu_tensor_needs_gloo(rank, size):
 
 
 @case
+def gloo_says_that_it_cannot_reduce_device_tensors(rank, size):
+    only_gloo = dist.new_group(backend="gloo")
+    with pytest.raises(NotImplementedError, match="cuda:nccl"):
+        dist.all_reduce(full(1.0), group=only_gloo)
+    ones = torch.ones(2)
+    dist.all_reduce(ones, group=only_gloo)
+    assert ones.tolist() == [size, size]
+
+
+@case
 def a_backend_works_without_a_group(rank, size):
     store = dist.PrefixStore("private", dist.distributed_c10d._get_default_store())
     backend = dist.ProcessGroupNCCL(store, rank, size, datetime.timedelta(seconds=30))
