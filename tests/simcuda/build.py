@@ -22,8 +22,8 @@ _SOURCES = _PACKAGE / "native"
 _STARTUP = _PACKAGE / "startup"
 _LIBRARY = "libsimcuda.so"
 _KEEP_PATH = "libkeep_path.so"
-_OLDEST_TORCH = (2, 9)
-_CPU_TORCH = "pip install --upgrade torch --index-url https://download.pytorch.org/whl/cpu"
+_OLDEST_TORCH = (2, 13)
+_USE_CPU_TORCH = "install the CPU build of torch, whose version ends in +cpu"
 
 
 class BuildError(RuntimeError):
@@ -61,18 +61,18 @@ def _find_torch():
         raise BuildError("The CUDA simulator runs on Linux only. Use a Linux container.")
     spec = importlib.util.find_spec("torch")
     if spec is None:
-        raise BuildError(f"The CUDA simulator needs torch, which {sys.executable} lacks. Run: {_CPU_TORCH}")
+        raise BuildError(f"The CUDA simulator needs torch, which {sys.executable} lacks. With pip, {_USE_CPU_TORCH}.")
     folder = Path(spec.origin).resolve().parent
     about = runpy.run_path(str(folder / "version.py"))
     version = about["__version__"]
     if any(about.get(accelerator) for accelerator in ("cuda", "hip", "xpu")):
         raise BuildError(
             f"The CUDA simulator needs a CPU build of torch, but {version} is built for GPUs and has their kernels. "
-            f"In another environment, run: {_CPU_TORCH}"
+            f"In another environment, {_USE_CPU_TORCH}."
         )
     if tuple(int(number) for number in version.split(".")[:2]) < _OLDEST_TORCH:
         oldest = ".".join(map(str, _OLDEST_TORCH))
-        raise BuildError(f"The CUDA simulator needs torch {oldest} or later, not {version}. Run: {_CPU_TORCH}")
+        raise BuildError(f"The CUDA simulator needs torch {oldest} or later, not {version}. Upgrade it.")
     return folder
 
 

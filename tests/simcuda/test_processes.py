@@ -91,7 +91,7 @@ def test_a_cuda_build_of_torch_is_refused(monkeypatch, tmp_path):
     (tmp_path / "torch" / "version.py").write_text("__version__ = '2.13.0+cu130'\ncuda = '13.0'")
     monkeypatch.delitem(sys.modules, "torch", raising=False)
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(build.BuildError, match=r"needs a CPU build of torch, but 2\.13\.0\+cu130.*pip install"):
+    with pytest.raises(build.BuildError, match=r"needs a CPU build of torch, but 2\.13\.0\+cu130.*ends in \+cpu"):
         build.environment(cache=tmp_path)
 
 
