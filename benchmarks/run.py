@@ -4,11 +4,11 @@ import argparse
 import importlib.util
 import os
 
+import agreements
 import growth
 import launches
 import steps
 
-import agreements
 import checkpoints
 
 BENCHMARKS = [

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from ._checkpoint import load, save
+from ._checkpoint import load, per_rank, save
 from ._data import Batches, loader
 from ._launch import spawn
 from ._ops.autocast import autocast
@@ -15,7 +15,7 @@ from ._ops.mark_step import mark_step
 from ._ops.reduce import reduce
 from ._ops.seed import Generators, seed
 from ._ops.to_device import to_device
-from ._parallel import reduce_gradients, replicate
+from ._parallel import reduce_gradients, replicate, shard
 from ._runtime.world import World, device, is_main, rank, solo, world, world_size
 from ._utils.errors import (
     BackendError,
@@ -29,10 +29,16 @@ from ._utils.errors import (
 )
 
 # The tools are imported on first use. This maps each of their public names to its module.
-_TOOLS = {"Report": "._tools.check", "check": "._tools.check"}
+_TOOLS = {
+    "Report": "._tools.check",
+    "check": "._tools.check",
+    "Verification": "._tools.verify",
+    "verify": "._tools.verify",
+}
 
 if TYPE_CHECKING:
     from ._tools.check import Report, check
+    from ._tools.verify import Verification, verify
 else:
 
     def __getattr__(name):
@@ -58,6 +64,7 @@ __all__ = [
     "RankError",
     "RankTimeout",
     "Report",
+    "Verification",
     "World",
     "autocast",
     "barrier",
@@ -70,6 +77,7 @@ __all__ = [
     "loader",
     "main_first",
     "mark_step",
+    "per_rank",
     "print",
     "progress",
     "rank",
@@ -78,9 +86,11 @@ __all__ = [
     "replicate",
     "save",
     "seed",
+    "shard",
     "solo",
     "spawn",
     "to_device",
+    "verify",
     "world",
     "world_size",
 ]

@@ -5,5 +5,6 @@ step (`storage.py`). `load` goes the other way, and then puts the values into li
 """
 
 from .api import load, save
+from .per_rank import per_rank
 
-__all__ = ["load", "save"]
+__all__ = ["load", "per_rank", "save"]

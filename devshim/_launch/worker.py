@@ -128,7 +128,7 @@ class _Worker:
         """Connect to the supervisor's coordinator, whose address is the answer to `RankStarted`."""
         with self._receive_lock:
             address = self._pipe.recv()
-        channel = CoordinatorChannel(address, context.rank, context.world_size)
+        channel = CoordinatorChannel(address, context.rank, context.world_size, is_supervised=True)
         channel.timeout = max(context.timeout, _MIN_START_TIMEOUT)
         channel.barrier(Call("the start of spawn()"))
         return channel

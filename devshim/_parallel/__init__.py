@@ -2,5 +2,6 @@
 
 from .reduce_gradients import reduce_gradients
 from .replicate import replicate
+from .shard import shard
 
-__all__ = ["reduce_gradients", "replicate"]
+__all__ = ["reduce_gradients", "replicate", "shard"]

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from .context import RankContext
@@ -31,6 +31,32 @@ def step_hook(context: RankContext, hook: StepHook) -> Iterator[None]:
         yield
     finally:
         hooks.remove(hook)
+
+
+@dataclasses.dataclass
+class ToolHooks:
+    """How a tool such as `verify` watches and steers a whole process. There is one instance, `TOOL_HOOKS`."""
+
+    # A loader's pass ends after this many steps, as if the data had run out.
+    max_steps_per_pass: int | None = None
+    # Called with each batch that a loader or `split` gives to the loop.
+    on_batch: Callable[[Any], None] | None = None
+    # Gives the path that `save` and `load` use in place of the user's.
+    redirect_path: Callable[[str], str] | None = None
+    # If set, this decides in place of the clock whether a `save(every=)` to this path is due. Rank 0 is asked.
+    is_save_due: Callable[[str], bool] | None = None
+    # Called on every rank with the user's path, once `save` has written.
+    after_save: Callable[[str], None] | None = None
+
+
+TOOL_HOOKS = ToolHooks()
+
+
+@dataclasses.dataclass
+class BackgroundWork:
+    """Work that must be over before one rank's function counts as finished. Each entry waits for it, and may raise."""
+
+    waits: list[Callable[[], None]] = dataclasses.field(default_factory=list)
 
 
 def check_if_requested() -> contextlib.AbstractContextManager[Any]:

@@ -86,6 +86,7 @@ class CoordinatorChannel(ControlChannel):
         world_size: The number of ranks.
         poll_rendezvous: Called now and then while this rank waits, until all ranks have connected. It returns the
             ranks that have exited without ever connecting, of which the coordinator can't know.
+        is_supervised: Whether the coordinator runs in `spawn`'s caller. It then keeps the time alone.
     """
 
     def __init__(
@@ -94,7 +95,9 @@ class CoordinatorChannel(ControlChannel):
         rank: int,
         world_size: int,
         poll_rendezvous: Callable[[], list[int]] | None = None,
+        is_supervised: bool = False,
     ) -> None:
+        self._is_supervised = is_supervised
         self.rank = rank
         self.world_size = world_size
         self._poll_rendezvous = poll_rendezvous
@@ -135,7 +138,7 @@ class CoordinatorChannel(ControlChannel):
                     return response
             elif self._poll_rendezvous and (exited_ranks := self._poll_rendezvous()):
                 return reports.mismatch_error({self.rank: request}, exited_ranks)
-            elif time.monotonic() > deadline and request.name != FINISHED:
+            elif time.monotonic() > deadline and request.name != FINISHED and not self._is_supervised:
                 return reports.no_coordinator_error(self.rank, request.timeout)
 
     def finish(self) -> None:

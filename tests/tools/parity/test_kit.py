@@ -71,7 +71,7 @@ def test_the_cpu_alone_is_nothing_to_compare_with(backends):
 
 
 def test_a_machine_with_one_backend_does_not_pass(monkeypatch):
-    monkeypatch.setattr("devshim.testing._devices.available_backends", lambda: ["cpu"])
+    monkeypatch.setattr("devshim._backends.available_backends", lambda: ["cpu"])
     with pytest.raises(devshim.BackendError, match=r"pip install 'devshim\[xla\]'"):
         assert_parity(torch.sin, torch.ones(2))
 

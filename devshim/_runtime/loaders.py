@@ -1,0 +1,24 @@
+"""What `save` needs from a loader. The two packages don't import each other."""
+
+import abc
+from typing import Any
+
+
+class SavedLoader(abc.ABC):
+    """The base of `Batches`."""
+
+    @abc.abstractmethod
+    def _is_in_last_batch(self) -> bool:
+        """Whether a state saved now would resume as an empty pass."""
+
+    @abc.abstractmethod
+    def _state_dict_of_all_ranks(self) -> dict[str, Any]:
+        """Like `state_dict()`, with each rank's own position where they differ. All ranks must call this."""
+
+
+def is_in_last_batch(loader: SavedLoader) -> bool:
+    return loader._is_in_last_batch()  # noqa: SLF001
+
+
+def state_dict_of_all_ranks(loader: SavedLoader) -> dict[str, Any]:
+    return loader._state_dict_of_all_ranks()  # noqa: SLF001
