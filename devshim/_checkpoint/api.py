@@ -1,27 +1,22 @@
 """`save` and `load`. All ranks call them, and all get the same outcome."""
 
-import dataclasses
 import os
-import time
 from collections.abc import Sequence
 from typing import Any
 
 from .._ops.broadcast import broadcast_value
 from .._runtime import Call, current_context
+from .._runtime.exclusive import collective
+from .._runtime.hooks import TOOL_HOOKS
 from .._utils.arguments import check_seconds
 from .._utils.errors import CheckpointError
 from . import storage
 from .restore import restore
+from .schedule import SaveSchedule, any_loader_in_last_batch
 from .snapshot import collect_states, to_storable
 
 
-@dataclasses.dataclass
-class _SaveTimes:
-    """When one rank last wrote, or else first named, each path."""
-
-    by_path: dict[str, float] = dataclasses.field(default_factory=dict)
-
-
+@collective
 def save(obj: object, path: str | os.PathLike[str], *, every: float | None = None) -> bool:
     """Write a checkpoint. All ranks must call this. Rank 0 writes, and all return once the file is whole.
 
@@ -45,29 +40,34 @@ def save(obj: object, path: str | os.PathLike[str], *, every: float | None = Non
         True
     """
     path = storage.normalize_path(path)
-    min_interval = 0.0 if every is None else check_seconds(every, "every")
+    interval = None if every is None else check_seconds(every, "every")
     context = current_context()
-    save_times = context.state(_SaveTimes).by_path
-    now = time.monotonic()
-    is_due_here = now - save_times.setdefault(path, now) >= min_interval
+    timer = context.state(SaveSchedule).timer_for(path)
+    is_due_here = context.rank == 0 and (interval is None or timer.is_due(path, interval))
     # Rank 0's clock decides for all.
-    if not context.channel.broadcast(Call("save()", (f"path={path!r}",)), is_due_here):
+    if not context.channel.broadcast(Call("save()", (f"path={path!r}", f"timed={every is not None}")), is_due_here):
+        return False
+    if interval is not None and not timer.was_postponed and any_loader_in_last_batch(context, obj):
+        timer.was_postponed = True
         return False
 
     states = collect_states(obj)  # Every rank does this, since a `state_dict()` may be a collective call.
     local_error = None
     if context.rank == 0:
         try:
-            storage.write(to_storable(states, context.backend), path)
+            storage.write(to_storable(states, context.backend), _redirect(path))
         except CheckpointError as error:
             local_error = error
     rank_zero_error = context.channel.broadcast(Call("save(), until rank 0 has written"), local_error)
     if rank_zero_error is not None:
         raise local_error or rank_zero_error  # The original still has its traceback.
-    save_times[path] = time.monotonic()
+    timer.restart()
+    if TOOL_HOOKS.after_save:
+        TOOL_HOOKS.after_save(path)
     return True
 
 
+@collective
 def load(path: str | os.PathLike[str], into: Any = None, *, missing_ok: bool = False) -> Any:
     """Read a checkpoint, or a plain `torch.save` file, without running any code from it. All ranks must call this.
 
@@ -96,7 +96,7 @@ def load(path: str | os.PathLike[str], into: Any = None, *, missing_ok: bool = F
     contents: Any = None
     local_outcome: int | OSError  # The file's fingerprint, or why it couldn't be read.
     try:
-        contents, local_outcome = storage.read(path)
+        contents, local_outcome = storage.read(_redirect(path))
     except (FileNotFoundError, CheckpointError) as error:
         local_outcome = error
     call = Call("load(), until every rank has read the file")
@@ -116,3 +116,7 @@ def load(path: str | os.PathLike[str], into: Any = None, *, missing_ok: bool = F
 
 def _compare_with_rank_zero(outcomes: Sequence[int | OSError]) -> tuple[int | OSError, bool]:
     return outcomes[0], all(outcome == outcomes[0] for outcome in outcomes)
+
+
+def _redirect(path: str) -> str:
+    return TOOL_HOOKS.redirect_path(path) if TOOL_HOOKS.redirect_path else path

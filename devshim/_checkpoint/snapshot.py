@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from .._backends import Backend
+from .._runtime.loaders import SavedLoader, state_dict_of_all_ranks
 from .._utils import compat, pytree
 from .._utils.arrays import is_array, is_numpy_scalar
 from .._utils.errors import CheckpointError
@@ -28,7 +29,7 @@ class _StateDict:
     """Marks what a `state_dict()` returned. The user didn't choose its mappings, so any kind is stored as a dict."""
 
     def __init__(self, owner: Any) -> None:
-        self.value = owner.state_dict()
+        self.value = state_dict_of_all_ranks(owner) if isinstance(owner, SavedLoader) else owner.state_dict()
         if isinstance(owner, nn.Module):
             self.value = rename_keys(self.value, functools.partial(strip_wrappers, owner))
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import devshim
+from devshim._runtime.hooks import TOOL_HOOKS
 
 from support.values import DTYPES, assert_same, shapes, tensors
 from support.worlds import python
@@ -263,3 +264,12 @@ def test_an_expanded_tensor_is_refused_before_anything_changes(tmp_path):
     with pytest.raises(devshim.CheckpointError, match=r"into\['wide'\] was made by expand"):
         devshim.load(tmp_path / "x.pt", into=into)
     assert not into["first"].any()
+
+
+def test_a_tool_steers_where_and_when_it_saves(tmp_path, monkeypatch):
+    answers, written = iter([False, True]), []
+    monkeypatch.setattr(TOOL_HOOKS, "redirect_path", lambda path: str(tmp_path / path))
+    monkeypatch.setattr(TOOL_HOOKS, "is_save_due", lambda _: next(answers))
+    monkeypatch.setattr(TOOL_HOOKS, "after_save", written.append)
+    assert [devshim.save(step, "steered.pt", every=600) for step in (1, 2)] == [False, True]
+    assert (devshim.load("steered.pt"), os.listdir(tmp_path), written) == (2, ["steered.pt"], ["steered.pt"])
