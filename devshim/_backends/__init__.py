@@ -10,6 +10,7 @@ from .selection import (
     get_backend,
     select_backend,
 )
+from .torch_settings import TorchSettings, full_precision
 
 __all__ = [
     "REDUCE_FUNCTIONS",
@@ -20,9 +21,11 @@ __all__ = [
     "RankInfo",
     "RendezvousInfo",
     "Selection",
+    "TorchSettings",
     "available_backends",
     "describe_backends",
     "external_xla_rank",
+    "full_precision",
     "get_backend",
     "has_default_group",
     "select_backend",

@@ -5,13 +5,12 @@ import importlib
 import logging
 import os
 import sys
-import warnings
 from typing import Any
 
 import torch
 
+from .._backends import TorchSettings
 from .._utils import compat
-from .._utils.log import log_and_ignore
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,11 +20,7 @@ class CallerSettings:
     argv: list[str]
     logging_config: dict[str, Any]  # The arguments of `logging.basicConfig`, if the caller has set up logging.
     num_threads: int
-    default_dtype: torch.dtype
-    deterministic_debug_mode: int
-    matmul_precision: str
-    cudnn_benchmark: bool
-    cudnn_deterministic: bool
+    torch_settings: TorchSettings
 
     @staticmethod
     def capture(num_processes: int) -> "CallerSettings":
@@ -39,11 +34,7 @@ class CallerSettings:
             argv=sys.argv,
             logging_config=_get_logging_config(),
             num_threads=num_threads,
-            default_dtype=torch.get_default_dtype(),
-            deterministic_debug_mode=torch.get_deterministic_debug_mode(),
-            matmul_precision=_get_matmul_precision(),
-            cudnn_benchmark=torch.backends.cudnn.benchmark,
-            cudnn_deterministic=torch.backends.cudnn.deterministic,
+            torch_settings=TorchSettings.capture(),
         )
 
     def apply(self) -> None:
@@ -56,20 +47,7 @@ class CallerSettings:
             logging.basicConfig(**self.logging_config, force=True)
         os.environ.setdefault("OMP_NUM_THREADS", str(self.num_threads))
         torch.set_num_threads(self.num_threads)
-        torch.set_default_dtype(self.default_dtype)
-        torch.set_deterministic_debug_mode(self.deterministic_debug_mode)
-        if self.matmul_precision != "highest":
-            torch.set_float32_matmul_precision(self.matmul_precision)
-        torch.backends.cudnn.benchmark = self.cudnn_benchmark
-        torch.backends.cudnn.deterministic = self.cudnn_deterministic
-
-
-def _get_matmul_precision() -> str:
-    # torch 2.9 warns when it is asked, and any torch refuses to say once this was set for a single backend.
-    with warnings.catch_warnings(), log_and_ignore("read the matmul precision", RuntimeError):
-        warnings.simplefilter("ignore")
-        return torch.get_float32_matmul_precision()
-    return "highest"
+        self.torch_settings.apply()
 
 
 def _get_logging_config() -> dict[str, Any]:

@@ -157,6 +157,17 @@ def num_dynamo_graphs() -> int:
     return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
+def get_fp32_precision(library: str, op: str) -> str | None:
+    """Read one `fp32_precision` switch, or None before torch 2.9. Some have no public name that always works."""
+    getter = getattr(torch._C, "_get_fp32_precision_getter", None)
+    return None if getter is None else str(getter(library, op))
+
+
+def set_fp32_precision(library: str, op: str, precision: str) -> None:
+    """Write one `fp32_precision` switch. The public `mkldnn.fp32_precision` writes the generic one instead."""
+    torch._C._set_fp32_precision_setter(library, op, precision)
+
+
 # torch: modules
 
 # Where a `torch.compile` wrapper keeps the module. This name also shows in the keys of its state dict.
