@@ -6,6 +6,8 @@ import os
 import pytest
 import torch
 
+import simcuda
+
 # XLA must stay on its CPU platform here, and never ask a cloud's metadata server what it runs on.
 os.environ.setdefault("PJRT_DEVICE", "CPU")
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
@@ -54,12 +56,25 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 
 def pytest_runtest_setup(item):
+    # On a real GPU, the mistakes that these tests look for would go unnoticed or fail by chance.
+    if item.get_closest_marker("simulated") and not simcuda.is_active():
+        pytest.skip("needs simulated GPUs: python tests/simcuda pytest -m cuda")
     for marker in item.iter_markers():
         for package in marker.args if marker.name == "needs" else PACKAGES_BY_MARKER.get(marker.name, ()):
             if not is_installed(package):
                 report_missing(item.config, package)
-        if marker.name == "cuda" and torch.cuda.device_count() == 0:
-            report_missing(item.config, "an NVIDIA GPU")
+        if marker.name == "cuda":
+            check_gpus(item.config, marker.kwargs.get("gpus", 1))
+
+
+def check_gpus(config, needed):
+    present = torch.cuda.device_count()
+    if present == 0:
+        report_missing(config, "an NVIDIA GPU")
+    if present < needed and simcuda.is_active():
+        report_missing(config, f"{needed} simulated GPUs")
+    if present < needed:  # No installation can mend this, so it is never a failure.
+        pytest.skip(f"needs {needed} GPUs")
 
 
 @pytest.hookimpl(trylast=True)

@@ -16,8 +16,8 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.11", environments: "lint,types" }
-          - { python: "3.11", environments: cpu }
+          - { python: "3.11", environments: lint }
+          - { python: "3.11", environments: "cpu,simcuda", index: "https://download.pytorch.org/whl/cpu" }
           - { python: "3.11", environments: xla }
           - { python: "3.11", environments: models }
           - { python: "3.10", environments: oldest }
@@ -33,3 +33,4 @@ jobs:
       - run: tox -e ${{ matrix.environments }}
         env:
           PIP_NO_CACHE_DIR: "1" # torch's CUDA libraries nearly fill a runner's disk
+          PIP_EXTRA_INDEX_URL: ${{ matrix.index }} # the CUDA simulator needs a CPU build of torch

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import sys
 
 if not __package__:
@@ -14,6 +15,11 @@ from simcuda import build
 def main():
     parser = argparse.ArgumentParser(prog="simcuda", description=__doc__)
     parser.add_argument("--devices", type=int, default=build.DEFAULT_DEVICES, help="how many GPUs (%(default)s)")
+    parser.add_argument(
+        "--optional",
+        action="store_true",
+        help="if this machine can't have the simulator, say why and succeed, unless the variable CI is set",
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the program and its arguments")
     arguments = parser.parse_args()
     if not arguments.command:
@@ -21,6 +27,9 @@ def main():
     try:
         variables = os.environ | build.environment(arguments.devices)
     except (build.BuildError, ValueError) as error:
+        if isinstance(error, build.Unavailable) and arguments.optional and not os.environ.get("CI"):
+            print(f"NOT RUN: {shlex.join(arguments.command)}\n{error}")
+            return
         sys.exit(str(error))
     # The library fits this interpreter's torch, so "python" and "pytest" must be this environment's.
     variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])

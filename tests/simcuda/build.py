@@ -30,7 +30,16 @@ class BuildError(RuntimeError):
     """The simulator can't be built here. The message says what to do about it."""
 
 
-def environment(devices=DEFAULT_DEVICES, cache=_PACKAGE / "build"):
+class Unavailable(BuildError):
+    """This machine lacks what the simulator needs. Nothing is wrong with the simulator itself."""
+
+
+def default_cache():
+    """Builds are named by their sources and their torch, so all of a user's checkouts share one folder."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "devshim", "simcuda")
+
+
+def environment(devices=DEFAULT_DEVICES, cache=None):
     """Builds the simulator if need be, and returns the variables that give every new interpreter `devices` GPUs.
 
     For example: `subprocess.run(command, env=os.environ | environment(devices=2))`.
@@ -38,7 +47,7 @@ def environment(devices=DEFAULT_DEVICES, cache=_PACKAGE / "build"):
     if not 1 <= devices <= MAX_DEVICES:
         raise ValueError(f"The simulator has 1 to {MAX_DEVICES} devices, not {devices}.")
     torch_folder = _find_torch()
-    folder = _build(torch_folder, Path(cache).resolve())
+    folder = _build(torch_folder, Path(cache or default_cache()).resolve())
     variables = {
         "SIMCUDA_DEVICES": str(devices),
         "SIMCUDA_LIBRARY": str(folder / _LIBRARY),
@@ -58,21 +67,21 @@ def _prepend(path, variable):
 
 def _find_torch():
     if sys.platform != "linux":
-        raise BuildError("The CUDA simulator runs on Linux only. Use a Linux container.")
+        raise Unavailable("The CUDA simulator runs on Linux only. Use a Linux container.")
     spec = importlib.util.find_spec("torch")
     if spec is None:
-        raise BuildError(f"The CUDA simulator needs torch, which {sys.executable} lacks. With pip, {_USE_CPU_TORCH}.")
+        raise Unavailable(f"The CUDA simulator needs torch, which {sys.executable} lacks. With pip, {_USE_CPU_TORCH}.")
     folder = Path(spec.origin).resolve().parent
     about = runpy.run_path(str(folder / "version.py"))
     version = about["__version__"]
     if any(about.get(accelerator) for accelerator in ("cuda", "hip", "xpu")):
-        raise BuildError(
+        raise Unavailable(
             f"The CUDA simulator needs a CPU build of torch, but {version} is built for GPUs and has their kernels. "
             f"In another environment, {_USE_CPU_TORCH}."
         )
     if tuple(int(number) for number in version.split(".")[:2]) < _OLDEST_TORCH:
         oldest = ".".join(map(str, _OLDEST_TORCH))
-        raise BuildError(f"The CUDA simulator needs torch {oldest} or later, not {version}. Upgrade it.")
+        raise Unavailable(f"The CUDA simulator needs torch {oldest} or later, not {version}. Upgrade it.")
     return folder
 
 
@@ -91,7 +100,7 @@ def _build(torch_folder, cache):
         return folder
     compiler = shutil.which("g++")
     if compiler is None:
-        raise BuildError("The CUDA simulator needs g++, which is not on PATH. Install it, as with: apt install g++")
+        raise Unavailable("The CUDA simulator needs g++, which is not on PATH. Install it, as with: apt install g++")
     cache.mkdir(parents=True, exist_ok=True)
     with open(cache / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

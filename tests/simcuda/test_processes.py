@@ -101,3 +101,12 @@ def test_the_command_passes_on_devices_and_exit_code_without_importing_torch():
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 5
     assert "torch" not in result.stderr
+
+
+@pytest.mark.parametrize(("ci", "exit_code"), [("", 0), ("true", 1)])
+def test_without_a_compiler_an_optional_command_says_so_and_fails_only_in_ci(tmp_path, ci, exit_code):
+    variables = os.environ | {"PATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path), "CI": ci}
+    command = [sys.executable, Path(__file__).parent, "--optional", "pytest"]
+    result = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert result.returncode == exit_code
+    assert "needs g++" in result.stdout + result.stderr

@@ -40,8 +40,9 @@ def worlds(names):
     for name in names.split():
         kind = name.rstrip("0123456789")
         backend = "xla" if kind == "threads" else kind
-        marks = [] if backend == "cpu" else [getattr(pytest.mark, backend)]
-        params.append(pytest.param(World(backend, int(name[len(kind) :]), kind == "threads"), id=name, marks=marks))
+        size = int(name[len(kind) :])
+        marks = {"cpu": [], "xla": [pytest.mark.xla], "cuda": [pytest.mark.cuda(gpus=size)]}[backend]
+        params.append(pytest.param(World(backend, size, kind == "threads"), id=name, marks=marks))
     return params
 
 
@@ -50,9 +51,9 @@ def on(names):
     return pytest.mark.parametrize("world", worlds(names))
 
 
-everywhere = on("cpu1 cpu2 cpu3 cpu8 xla1 xla2 xla3 threads2 threads4 cuda1")
-each_kind = on("cpu1 cpu3 xla1 xla2 threads2 cuda1")
-pairs = on("cpu2 xla2 threads2")
+everywhere = on("cpu1 cpu2 cpu3 cpu8 xla1 xla2 xla3 threads2 threads4 cuda1 cuda2 cuda3")
+each_kind = on("cpu1 cpu3 xla1 xla2 threads2 cuda1 cuda3")
+pairs = on("cpu2 xla2 threads2 cuda2")
 
 
 def _serve(rank, address):

@@ -209,7 +209,8 @@ SORTING_AND_CUMULATIVE = {
 }
 
 INTEGER_ARITHMETIC = {
-    "floor_divide": Kernel(operator.floordiv, "na", divisor("a"), dtypes=(torch.float32, *INTEGERS)),
+    # torch has no derivative for it, on any device.
+    "floor_divide": Kernel(lambda a, b: (a // b).detach(), "na", divisor("a"), dtypes=(torch.float32, *INTEGERS)),
     "trunc_divide": Kernel(lambda x, y: x.div(y, rounding_mode="trunc"), "na", divisor("a"), dtypes=INTEGERS),
     "remainder": Kernel(torch.remainder, "na", divisor("a"), dtypes=(torch.float32, *INTEGERS)),
     "fmod": Kernel(torch.fmod, "na", divisor("a"), dtypes=(torch.float32, *INTEGERS)),

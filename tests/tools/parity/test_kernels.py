@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import find, given, settings
 
+import simcuda
 from .kernel_inputs import FEW_SIZES, MANY_SIZES
 from .kernel_narrowing import compare, exclusions
 from .kernel_table import KERNELS
@@ -22,8 +23,13 @@ CASES = [
 def test_kernel(backend, name, dtype, pytestconfig):
     deep = pytestconfig.getoption("hypothesis_profile") == "deep"
     kernel, left_out = KERNELS[name], exclusions(backend, name)
+    num_examples = 200 if deep else 20
+    if backend == "cuda" and simcuda.is_active():
+        num_examples = 3  # The simulator runs the CPU's kernels, so this only shows that the suite can run.
+        if name.startswith("attention"):  # It takes torch's math path, which makes NaN of an infinite key.
+            left_out = [kinds | {"infinity"} for kinds in left_out]
 
-    @settings(max_examples=200 if deep else 20)
+    @settings(max_examples=num_examples)
     @given(kernel.inputs(dtype, MANY_SIZES if deep else FEW_SIZES))
     def agrees(args):
         compare(backend, kernel, dtype, args, *left_out)
