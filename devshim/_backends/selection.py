@@ -9,7 +9,7 @@ import torch
 from .._utils.arguments import check_choice
 from .._utils.errors import BackendError
 from .._utils.text import counted
-from . import eager, hardware, xla, xla_compat
+from . import eager, hardware, sharding_spmd, xla, xla_compat
 from .protocol import Backend, BackendUnavailable, RankInfo
 
 _NAMES = ("cpu", "cuda", "xla", "mps", "xpu", "tpu", "hpu", "mtia")
@@ -70,6 +70,10 @@ def get_backend(name: str, argument: str = "backend") -> Backend:
 
 
 def _get_instance(name: str) -> Backend:
+    if name == "xla" and sharding_spmd.is_sharded_run():
+        if "spmd" not in _instances:
+            _instances["spmd"] = sharding_spmd.SpmdBackend()
+        return _instances["spmd"]
     if name not in _instances:
         backend = xla.XlaBackend() if name == "xla" else eager.EagerBackend(name)
         # Replica threads may get here at once, and must all end up with the same instance.

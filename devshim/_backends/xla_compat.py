@@ -44,3 +44,22 @@ def run_replica_threads(process_index: int, num_processes: int, replica_main: Ca
     """Start the runtime as `init_multiprocess` does, and run `replica_main` in one thread for each device."""
     pjrt = sys.modules["torch_xla"]._internal.pjrt
     pjrt._run_thread_per_device(process_index, num_processes, replica_main, pjrt.initialize_multiprocess)
+
+
+# SPMD. torch_xla has a public way to annotate a tensor, but none to read the annotation.
+
+
+def has_sharding(tensor: torch.Tensor) -> bool:
+    """Whether an XLA tensor has a sharding annotation. torch_xla refuses to give it a different one."""
+    return bool(sys.modules["torch_xla"]._XLAC._get_xla_sharding_spec(tensor))
+
+
+def is_tiled(tensor: torch.Tensor) -> bool:
+    """Whether an XLA tensor's annotation gives each device only a part of it."""
+    return bool(sys.modules["torch_xla"]._XLAC._get_xla_sharding_spec(tensor).startswith("{devices="))
+
+
+def copy_sharding(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Give `target` the annotation of `source`, whatever mesh that was made for."""
+    native = sys.modules["torch_xla"]._XLAC
+    native._xla_mark_sharding(target, native._get_xla_op_sharding(source))
