@@ -55,6 +55,9 @@ class EagerBackend:
             torch.get_device_module(self.name).distributed.set_tpu_launch_env(nproc_per_node=num_processes)
         return LaunchPlan(num_processes, environment, needs_torchrun_variables=self._is_torch_tpu)
 
+    def plan_sharded_launch(self, nprocs: int | None) -> LaunchPlan:
+        return self.plan_launch(nprocs)
+
     def run_ranks(self, plan: LaunchPlan, process_index: int, rank_main: Callable[[RankInfo], None]) -> None:
         if self._is_accelerator:
             self._make_current(torch.device(self.name, process_index))

@@ -92,6 +92,9 @@ class Backend(Protocol):
     def plan_launch(self, nprocs: int | None) -> LaunchPlan:
         """Decide how to start `nprocs` ranks. This runs in `spawn`'s caller, and must start no runtime there."""
 
+    def plan_sharded_launch(self, nprocs: int | None) -> LaunchPlan:
+        """Like `plan_launch`, for a run that shards its model over `nprocs` devices."""
+
     def run_ranks(self, plan: LaunchPlan, process_index: int, rank_main: Callable[[RankInfo], None]) -> None:
         """In a process that `spawn` started, call `rank_main` for each rank that the process holds."""
 

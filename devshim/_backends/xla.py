@@ -110,6 +110,16 @@ class XlaBackend:
             return _plan_cpu_launch(nprocs, environment)
         raise BackendError(f"PJRT_DEVICE is {platform()!r}, but spawn() knows TPU and CPU. Set one, or unset it.")
 
+    def plan_sharded_launch(self, nprocs: int | None) -> LaunchPlan:
+        plan = self.plan_launch(1)  # With SPMD, one process drives all devices.
+        if nprocs is None:
+            return plan
+        if platform() == "CPU":
+            plan.environment["CPU_NUM_DEVICES"] = str(check_num_cpu_processes(nprocs))
+        else:
+            _check_one_or_all(nprocs, hardware.num_tpu_chips() * hardware.tpu_cores_per_chip())
+        return plan
+
     def run_ranks(self, plan: LaunchPlan, process_index: int, rank_main: Callable[[RankInfo], None]) -> None:
         def replica_main() -> None:
             # Autograd's own threads would not know which replica they work for.

@@ -7,6 +7,8 @@ caller (supervisor.py)
         DataLoader workers
 """
 
+from .script import Script, ScriptExit, run_script
+from .slurm import join_job_step
 from .spawn import spawn
 
-__all__ = ["spawn"]
+__all__ = ["Script", "ScriptExit", "join_job_step", "run_script", "spawn"]

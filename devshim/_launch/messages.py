@@ -64,3 +64,11 @@ class RankFinished(NamedTuple):
     rank: int
     pickled_result: bytes
     imported_dynamo: bool
+
+
+class RankExited(NamedTuple):
+    """From a rank to the supervisor, in place of `RankFinished`: the whole program is to exit with this code."""
+
+    rank: int
+    code: int | str  # As for `sys.exit`.
+    was_stopped_by_signal: bool

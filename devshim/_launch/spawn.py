@@ -1,6 +1,7 @@
 """`spawn`."""
 
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,12 +11,14 @@ from typing_extensions import Concatenate  # noqa: UP035 (Python 3.10's own take
 from .._backends import get_backend, select_backend
 from .._runtime import current_context
 from .._runtime.control import DEFAULT_TIMEOUT
-from .._utils.arguments import check_int, check_seconds
+from .._utils.arguments import check_int, check_seconds, is_variable_on
 from .job import Job
 from .rank_function import run_in_place
 from .supervisor import Supervisor
 
 Result = TypeVar("Result")
+
+_SHARDED_VARIABLE = "DEVSHIM_SHARDED"
 
 
 def spawn(
@@ -25,12 +28,13 @@ def spawn(
     nprocs: int | None = None,
     backend: str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    sharded: bool = False,
 ) -> list[Result]:
     """Call `fn(rank, *args)` once for each rank, each in its own process.
 
     It works in a notebook, and in a script with no `__main__` guard. If a rank raises, the others are stopped and
-    that exception is raised here. Under `torchrun`, or in a program that has its own process group, it starts nothing
-    and runs `fn` on this rank.
+    that exception is raised here. Under `devshim run` or `torchrun`, or in a program that has its own process group,
+    it starts nothing and runs `fn` on this rank.
 
     Args:
         fn: The function to run. It may be a lambda, a closure, or defined in a notebook.
@@ -39,6 +43,8 @@ def spawn(
         backend: "cpu", "cuda", "xla", or another device type that torch knows. The default is the variable
             DEVSHIM_BACKEND, and otherwise the best hardware here.
         timeout: How many seconds a rank may wait for the others in one call. It doesn't limit the run.
+        sharded: Whether `fn` calls `shard`. On XLA, one process then drives all devices. The variable
+            DEVSHIM_SHARDED=1 says the same.
 
     Returns:
         Each rank's result, in rank order, with tensors on the CPU.
@@ -57,15 +63,22 @@ def spawn(
     timeout = check_seconds(timeout, "timeout")
     if timeout == 0:
         raise ValueError("timeout is 0, so no rank could ever wait for another. Pass a number of seconds.")
+    if not isinstance(sharded, bool):
+        raise TypeError(f"sharded is {sharded!r}. Pass True or False.")
 
     context = current_context()
     if context.was_launched:
-        context = context.with_backend(context.backend if backend is None else get_backend(backend))
-        context.timeout = timeout
-        return run_in_place(context, fn, args, _draw_seed())
+        if sharded:
+            os.environ[_SHARDED_VARIABLE] = "1"
+        chosen_backend = context.backend if backend is None else get_backend(backend)
+        return run_in_place(context, chosen_backend, timeout, fn, args, _draw_seed())
 
     selection = select_backend(backend)
-    plan = selection.backend.plan_launch(nprocs)
+    if sharded or is_variable_on(_SHARDED_VARIABLE):
+        plan = selection.backend.plan_sharded_launch(nprocs)
+        plan.environment[_SHARDED_VARIABLE] = "1"
+    else:
+        plan = selection.backend.plan_launch(nprocs)
     with Job(fn, args) as job:
         if warning := selection.fallback_warning():
             context.warn_once("fallback", warning)

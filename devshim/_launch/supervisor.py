@@ -1,6 +1,7 @@
 """The caller's side of a launch: it starts the workers, listens to them, and decides how the launch ended."""
 
 import contextlib
+import math
 import sys
 import tempfile
 import time
@@ -12,13 +13,23 @@ import torch
 
 from .._backends import Backend, LaunchPlan, RankInfo
 from .._runtime.control import Coordinator
-from .._utils.errors import RankError
+from .._runtime.signals import StoppedBySignal
+from .._utils.errors import MismatchError, RankError
 from .._utils.log import log_and_ignore
 from .._utils.text import format_ranks
 from . import diagnostics, fork_server, reaper
 from .failure import Failure
 from .job import Job
-from .messages import RankFinished, RankStarted, StartWorkers, WorkerExited, WorkerSetup, WorkersStarted, stack_file
+from .messages import (
+    RankExited,
+    RankFinished,
+    RankStarted,
+    StartWorkers,
+    WorkerExited,
+    WorkerSetup,
+    WorkersStarted,
+    stack_file,
+)
 from .output import OutputRelay
 from .rank_function import print_launch_line
 from .settings import CallerSettings
@@ -29,6 +40,8 @@ FORK_IS_SAFE = sys.platform == "linux"
 _DEATH_REPORT_SECONDS = 2.0
 # How long the workers get for their threads and `atexit` functions, once all ranks have finished.
 _EXIT_SECONDS = 60.0
+# How long the other ranks get to finish, once one has exited with an error code.
+_ERROR_EXIT_SECONDS = 10.0
 _MAX_RANKS_TO_LOCATE = 8
 
 # What the fork server imports for this launch and all later ones, besides the backend's own modules.
@@ -55,6 +68,7 @@ class Supervisor:
         self._coordinator: Coordinator | None = None
         self._running_ranks: dict[int, _RunningRank] = {}
         self._pickled_results: dict[int, bytes] = {}  # By rank.
+        self._rank_exits: list[RankExited] = []
         self._failures: list[Failure] = []
         self._exits: list[WorkerExited] = []
 
@@ -62,8 +76,10 @@ class Supervisor:
         """Return the results, or the error for `spawn` to raise. Raising it here would add frames to its traceback."""
         with self._cleanup:
             self._start_workers()
-            while not (self._failures or self._exits or self._have_all_finished()):
+            while not (self._is_over() or self._rank_exits):
                 self._handle_events(timeout=None)
+            if self._rank_exits:
+                return self._exit_like(self._rank_exits[0])
             if not self._have_all_finished():
                 return self._find_root_cause()
             self._let_workers_exit()
@@ -77,7 +93,26 @@ class Supervisor:
         return results
 
     def _have_all_finished(self) -> bool:
-        return self._first_rank is not None and len(self._pickled_results) == self._first_rank.local_world_size
+        num_finished = len(self._pickled_results) + len(self._rank_exits)
+        return self._first_rank is not None and num_finished == self._first_rank.local_world_size
+
+    def _is_over(self) -> bool:
+        return bool(self._failures or self._exits) or self._have_all_finished()
+
+    def _exit_like(self, first: RankExited) -> BaseException:
+        """Let the other ranks come to their own end, and return the `SystemExit` that ends the program."""
+        # A signal stops all ranks in the same call, so none is left running for good.
+        deadline = time.monotonic() + (math.inf if first.was_stopped_by_signal else _ERROR_EXIT_SECONDS)
+        while not self._is_over() and time.monotonic() < deadline:
+            self._handle_events(timeout=0.1)
+        for failure in self._failures:
+            if not failure.may_be_a_consequence and failure.type_name != MismatchError.__name__:
+                return failure.to_exception(self._job.loads_from_rank)
+        if self._have_all_finished():
+            self._let_workers_exit()
+        elif not first.was_stopped_by_signal:
+            print(f"devshim: rank {first.rank} exited with {first.code!r}, so the others were stopped", file=sys.stderr)
+        return StoppedBySignal() if first.was_stopped_by_signal else SystemExit(first.code)
 
     def _start_workers(self) -> None:
         self._relays = [
@@ -147,6 +182,8 @@ class Supervisor:
             return
         if isinstance(message, Failure):
             self._failures.append(message)
+        elif isinstance(message, RankExited):
+            self._rank_exits.append(message)
         elif isinstance(message, RankFinished):
             self._pickled_results[message.rank] = message.pickled_result
             if message.imported_dynamo:

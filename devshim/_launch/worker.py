@@ -2,6 +2,8 @@
 
 import faulthandler
 import functools
+import gc
+import io
 import multiprocessing
 import os
 import sys
@@ -15,14 +17,16 @@ import torch.distributed as dist
 from .._backends import RankInfo, get_backend
 from .._runtime import Call, RankContext, replica_context, set_current
 from .._runtime.control import CoordinatorChannel
+from .._runtime.signals import StoppedBySignal
 from .._utils import compat
 from .._utils.log import log_and_ignore
 from .._utils.pickling import explain_pickling_errors
 from .definitions import share_with_data_loader_workers
 from .failure import Failure
 from .job import dumps_for_caller, load_job
-from .messages import DUMP_STACKS_SIGNAL, RankFinished, RankStarted, WorkerSetup, stack_file
-from .rank_function import call_user_function, run_in_place
+from .messages import DUMP_STACKS_SIGNAL, RankExited, RankFinished, RankStarted, WorkerSetup, stack_file
+from .rank_function import call_user_function, run_without_supervisor
+from .script import ScriptExit
 
 # How long a rank that has finished keeps its process group, since the others may still be in their last collective.
 _LINGER_SECONDS = 2.0
@@ -44,7 +48,7 @@ def main(process_index: int, pipe_descriptor: int, job_descriptor: int, launch_f
     # This is what Python does at exit, without the slow teardown of every module.
     with log_and_ignore("run the exit handlers", Exception):
         compat.run_exit_handlers()
-        _flush_output()
+        _flush_open_files()
     os._exit(0)
 
 
@@ -68,6 +72,15 @@ def _flush_output() -> None:
     sys.stderr.flush()
 
 
+def _flush_open_files() -> None:
+    """Flush the files that the user's code never closed. Python would, at exit, but a worker skips that step."""
+    _flush_output()
+    for candidate in gc.get_objects():  # These are few, since the fork server has frozen its own.
+        if type(candidate) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with log_and_ignore("flush a file, which may be closed", OSError, ValueError):
+                candidate.flush()
+
+
 class _Worker:
     """What the ranks in one process share: the pipe to the supervisor, and the job."""
 
@@ -83,6 +96,7 @@ class _Worker:
         context = self._make_context(rank_info)
         set_current(context)
         definitions: list[Any] = []
+        supervised_channel = destroy_group = None
         try:
             # The device comes before the user's code, since an earlier backward pass on the CPU would break XLA's.
             device = context.device
@@ -93,23 +107,28 @@ class _Worker:
             # On several nodes, as on a TPU pod, each has a supervisor of its own, and rank 0 runs the coordinator.
             supervised_channel = context.channel if rank_info.is_single_node else None
             destroy_group = context.backend.init_process_group(device, context.rendezvous_info())
-            run = call_user_function if rank_info.is_single_node else run_in_place
+            run = call_user_function if rank_info.is_single_node else run_without_supervisor
             result = run(context, job.fn, job.args, self.setup.seed)
             with explain_pickling_errors("The function's result"):
                 pickled_result = dumps_for_caller(result, definitions)
             self._send(RankFinished(rank_info.rank, pickled_result, "torch._dynamo" in sys.modules))
+        except (ScriptExit, StoppedBySignal) as system_exit:
+            _flush_open_files()
+            code = system_exit.code if isinstance(system_exit.code, int) else str(system_exit.code)
+            self._send(RankExited(rank_info.rank, code, isinstance(system_exit, StoppedBySignal)))
         except BaseException as error:
             self.fail(rank_info.rank, error, definitions)
         if isinstance(supervised_channel, CoordinatorChannel):
             supervised_channel.finish()
         # The supervisor writes to the pipe once all ranks have finished. A rank that still waits in one of torch's own
         # collectives after a while would wait for good, and destroying the group makes it fail instead.
-        if not self._pipe.poll(_LINGER_SECONDS):
+        if not self._pipe.poll(_LINGER_SECONDS) and destroy_group is not None:
             destroy_group()
-            self._pipe.poll(None)
+        self._pipe.poll(None)
 
     def fail(self, rank: int, error: BaseException, definitions: Sequence[Any]) -> NoReturn:
         """Report an exception, and stay until killed, so that no other rank fails on a broken connection."""
+        _flush_open_files()
         self._send(Failure.capture(rank, error, functools.partial(dumps_for_caller, definitions=definitions)))
         while True:
             threading.Event().wait()

@@ -1,6 +1,7 @@
 """Checks on the arguments that several public functions share. Each takes the argument's name for its message."""
 
 import operator
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,3 +32,8 @@ def check_seconds(value: Any, argument: str) -> float:
     if not value >= 0:  # Written this way round, it refuses NaN too.
         raise ValueError(f"{argument} is {value!r}. Pass a number of seconds that is not negative.")
     return float(value)
+
+
+def is_variable_on(name: str) -> bool:
+    """Whether an environment variable that is a switch, such as DEVSHIM_SHARDED, is on."""
+    return os.environ.get(name, "").strip().lower() not in ("", "0", "false", "no", "off")
