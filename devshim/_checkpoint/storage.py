@@ -3,15 +3,14 @@
 import contextlib
 import errno
 import os
-import posixpath
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from .._utils.errors import CheckpointError
-from . import archive
-from .atomic_write import PARTIAL_SUFFIX, atomic_write
+from . import archive, remote
+from .atomic_write import atomic_write
 
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -23,19 +22,28 @@ def normalize_path(path: Any) -> str:
     text = os.fsdecode(path).removeprefix("file://")
     if not os.path.basename(text).strip():
         raise ValueError(f"path is {text!r}, which names no file. Pass one such as 'runs/last.pt'.")
-    return text if _is_url(text) else str(Path(text).expanduser())
+    if _is_url(text):
+        return text
+    if remote.is_collapsed_url(text):
+        raise ValueError(
+            f"path is {text!r}, which looks like a URL that has lost a slash, as it does in a pathlib.Path. "
+            f"Pass the string {text.replace(':/', '://', 1)!r}, or an absolute path if you mean a local folder."
+        )
+    return str(Path(text).expanduser())
 
 
 def write(contents: Any, path: str) -> None:
     try:
         if _is_url(path):
-            _write_to_url(contents, path)
+            with tempfile.NamedTemporaryFile() as local_file:
+                archive.dump(contents, local_file.file)
+                remote.upload(local_file.name, path)
         else:
             with atomic_write(Path(path).resolve()) as file:
                 archive.dump(contents, file)
     except CheckpointError:
         raise
-    except Exception as error:  # A remote file system's driver has errors of its own.
+    except Exception as error:
         if getattr(error, "errno", None) in _OUT_OF_SPACE:
             hint = "Free some space, or save to another disk"
         else:
@@ -63,33 +71,12 @@ def _is_url(path: str) -> bool:
     return "://" in path
 
 
-def _open_file_system(url: str) -> tuple[Any, str]:
-    """Return the URL's fsspec file system, and its path in that."""
-    import fsspec  # It is slow to import, and few runs need it.
-
-    try:
-        file_system, remote_path = fsspec.core.url_to_fs(url)
-    except (ImportError, ValueError) as error:
-        raise CheckpointError(f"Can't reach {url}: {error}. Check the URL, and install its fsspec driver.") from None
-    return file_system, remote_path
-
-
-def _write_to_url(contents: Any, url: str) -> None:
-    file_system, remote_path = _open_file_system(url)
-    with tempfile.NamedTemporaryFile() as local_file:
-        archive.dump(contents, local_file.file)
-        file_system.makedirs(posixpath.dirname(remote_path), exist_ok=True)
-        file_system.put_file(local_file.name, remote_path + PARTIAL_SUFFIX)
-        file_system.mv(remote_path + PARTIAL_SUFFIX, remote_path)
-
-
 @contextlib.contextmanager
 def _local_copy(path: str) -> Iterator[str]:
     if not _is_url(path):
         yield path
         return
-    file_system, remote_path = _open_file_system(path)
     with tempfile.TemporaryDirectory() as folder:
         local_path = os.path.join(folder, "checkpoint")
-        file_system.get_file(remote_path, local_path)
+        remote.download(path, local_path)
         yield local_path
