@@ -4,9 +4,11 @@ Each platform has one collective that can be relied on, and the others are built
 all-reduce. On the CPU platform it is the all-gather, because the all-reduce deadlocks there unless all replicas
 compile the same graph, one at a time.
 
-Every collective ends the step, so any rank may read its result without the others.
+Every collective is a graph of its own. The step ends before it, since ranks with unequal batches would otherwise
+compile different programs around it, and after it, so that any rank may read the result without the others.
 """
 
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -48,15 +50,12 @@ class XlaCommunicator:
         self._xm = sys.modules["torch_xla.core.xla_model"]
 
     def all_reduce(self, flat: torch.Tensor, op: str) -> torch.Tensor:
-        result: torch.Tensor
-        if self._on_cpu_platform:
-            result, *other_rows = self._native_all_gather(flat)
-            for row in other_rows:
-                result = REDUCE_FUNCTIONS[op](result, row)
-        else:
-            xla_op = "mul" if op == "prod" else op
-            # Replicas with uneven batches run different graphs, so the layout is pinned.
-            result = self._xm.all_reduce(xla_op, flat, groups=self._replica_groups, pin_layout=True)
+        # A TPU has no 64-bit arithmetic of its own, and XLA is reported to emulate only an all-reduce's sum.
+        is_native_op = op == "sum" or (flat.is_floating_point() and flat.element_size() <= 4)
+        if is_native_op and not self._on_cpu_platform:
+            return self._native_all_reduce(flat, op)
+        rows = self._native_all_gather(flat) if self._on_cpu_platform else self._all_gather_by_sum(flat)
+        result: torch.Tensor = functools.reduce(REDUCE_FUNCTIONS[op], rows)
         self._end_step()
         return result
 
@@ -64,15 +63,18 @@ class XlaCommunicator:
         return lambda: flat.copy_(self.all_reduce(flat, "sum"))
 
     def all_gather(self, flat: torch.Tensor) -> torch.Tensor:
-        if self._on_cpu_platform:
-            rows = self._native_all_gather(flat)
-            self._end_step()
-            return rows
-        own_row_only = [flat if rank == self._rank else _additive_identity(flat) for rank in range(self._world_size)]
-        return self._sum_any_dtype(torch.cat(own_row_only)).view(self._world_size, -1)
+        if not self._on_cpu_platform:
+            return self._all_gather_by_sum(flat)
+        rows = self._native_all_gather(flat)
+        self._end_step()
+        return rows
 
     def broadcast(self, flat: torch.Tensor, src: int) -> torch.Tensor:
         return self._sum_any_dtype(flat if self._rank == src else _additive_identity(flat))
+
+    def _all_gather_by_sum(self, flat: torch.Tensor) -> torch.Tensor:
+        own_row_only = [flat if rank == self._rank else _additive_identity(flat) for rank in range(self._world_size)]
+        return self._sum_any_dtype(torch.cat(own_row_only)).view(self._world_size, -1)
 
     def _sum_any_dtype(self, flat: torch.Tensor) -> torch.Tensor:
         if flat.is_complex():
@@ -80,6 +82,14 @@ class XlaCommunicator:
         if flat.element_size() < 4 and not flat.is_floating_point():
             return self.all_reduce(flat.int(), "sum").to(flat.dtype)
         return self.all_reduce(flat, "sum")
+
+    def _native_all_reduce(self, flat: torch.Tensor, op: str) -> torch.Tensor:
+        self._end_step()
+        xla_op = "mul" if op == "prod" else op
+        # Each replica compiles by itself, so the layout is pinned.
+        result: torch.Tensor = self._xm.all_reduce(xla_op, flat, groups=self._replica_groups, pin_layout=True)
+        self._end_step()
+        return result
 
     def _native_all_gather(self, flat: torch.Tensor) -> torch.Tensor:
         # A replica that is 15 s late aborts the process, so all finish their own work and pass a barrier first.
