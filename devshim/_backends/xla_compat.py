@@ -3,8 +3,11 @@
 The XLA tests run each one. All but `is_runtime_started` need torch_xla to be imported already.
 """
 
+import importlib
 import sys
+import types
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -24,6 +27,33 @@ def copy_to_cpu(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Copy XLA tensors to the CPU in one transfer. For ten tensors that is five times faster than `.cpu()` on each."""
     copies: list[torch.Tensor] = sys.modules["torch_xla"]._XLAC._xla_get_cpu_tensors(tensors)
     return copies
+
+
+def register_device_module(module: types.ModuleType) -> None:
+    """Make `module` `torch.xla`. `torch.utils.checkpoint` restores a generator only if its module is `_initialized`."""
+    module._initialized = True  # type: ignore[attr-defined]
+    torch._register_device_module("xla", module)
+
+
+def call_before_checkpoint_recomputes(hook: Callable[[object], None]) -> None:
+    """Pass `hook` the inputs of each block that `torch.utils.checkpoint` runs again. Neither form has such a hook."""
+    checkpoint: Any = importlib.import_module("torch.utils.checkpoint")
+    detach_inputs = checkpoint.detach_variable
+    init_frame = checkpoint._CheckpointFrame.__init__
+
+    def detach_for_reentrant_form(inputs: Any) -> Any:
+        hook(inputs)
+        return detach_inputs(inputs)
+
+    def init_for_other_form(frame: Any, recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        def recompute_after_hook(*inputs: Any) -> Any:
+            hook(inputs)
+            return recompute(*inputs)
+
+        init_frame(frame, recompute_after_hook, *args, **kwargs)
+
+    checkpoint.detach_variable = detach_for_reentrant_form
+    checkpoint._CheckpointFrame.__init__ = init_for_other_form
 
 
 # `torch_xla.launch` starts a pool of processes and calls the functions below in them. That pool loses results,

@@ -1,0 +1,111 @@
+"""Makes common things work on XLA as they do on every other device, where torch_xla alone does not.
+
+- `torch.utils.checkpoint` looks for `torch.xla`, as it does for `torch.cuda`, to repeat a block's dropout.
+- The backward pass of batch normalisation fails in eval mode, as in fine-tuning with frozen statistics.
+- Batch normalisation's running variance is the biased estimate, so a trained model evaluates differently.
+
+No patch changes anything for tensors on other devices.
+"""
+
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .._utils import pytree
+from . import xla_compat
+
+
+@functools.cache
+def install() -> torch.library.Library:
+    """Apply the patches, once torch_xla is imported. The cache keeps the result, and with it the kernel, alive."""
+    if not hasattr(torch, "xla"):
+        xla_compat.register_device_module(_make_device_module())
+    xla_compat.call_before_checkpoint_recomputes(_keep_from_merging)
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("batch_norm", _batch_norm, "AutogradXLA")
+    return library
+
+
+def _make_device_module() -> types.ModuleType:
+    """Build the part of `torch.cuda`'s interface that device-generic code asks for. A rank has one XLA device."""
+    torch_xla = sys.modules["torch_xla"]
+    xm = torch_xla.core.xla_model
+
+    @contextlib.contextmanager
+    def device(index: object) -> Iterator[None]:
+        yield
+
+    module = types.ModuleType("torch.xla")
+    vars(module).update(
+        device=device,
+        is_available=lambda: True,
+        is_initialized=xla_compat.is_runtime_started,
+        device_count=torch_xla.device_count,
+        current_device=lambda: torch_xla.device().index,
+        synchronize=lambda device=None: torch_xla.sync(wait=True),
+        empty_cache=lambda: None,
+        get_rng_state=lambda device=None: xm.get_rng_state(),
+        set_rng_state=lambda state, device=None: xm.set_rng_state(state),
+    )
+    return module
+
+
+def _keep_from_merging(inputs: object) -> None:
+    """XLA would see that a recomputation repeats the forward pass, and keep the activations after all."""
+    on_xla = [leaf for leaf in pytree.leaves(inputs) if isinstance(leaf, torch.Tensor) and leaf.device.type == "xla"]
+    if on_xla:
+        sys.modules["torch_xla"].core.xla_model.optimization_barrier_(on_xla)
+
+
+def _batch_norm(
+    inputs: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    mean: torch.Tensor | None,
+    variance: torch.Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Any:
+    """Takes the place of `aten::batch_norm`. `mean` and `variance` are the running statistics."""
+    stock_kernel = torch.ops.aten.batch_norm.default.decompose
+    # torch's own kernel also has the errors for statistics that are missing or don't fit.
+    if mean is None or variance is None or not mean.shape == variance.shape == inputs.shape[1:2] or not inputs.numel():
+        return stock_kernel(inputs, weight, bias, mean, variance, training, momentum, eps, cudnn_enabled)
+    if not training:
+        return _normalize_with_frozen_statistics(inputs, weight, bias, mean, variance, eps)
+    with torch.no_grad():
+        other_dims = [0, *range(2, inputs.ndim)]
+        batch_variance, batch_mean = torch.var_mean(_at_least_float32(inputs), other_dims, correction=1)
+        mean.copy_((1 - momentum) * mean + momentum * batch_mean)
+        variance.copy_((1 - momentum) * variance + momentum * batch_variance)
+    return stock_kernel(inputs, weight, bias, None, None, training, momentum, eps, cudnn_enabled)
+
+
+def _normalize_with_frozen_statistics(
+    inputs: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    mean: torch.Tensor,
+    variance: torch.Tensor,
+    eps: float,
+) -> torch.Tensor:
+    """This is plain arithmetic, which autograd can differentiate by itself."""
+    per_channel = (-1, *[1] * (inputs.ndim - 2))
+    inverse_deviation = (_at_least_float32(variance) + eps).rsqrt()
+    outputs = (_at_least_float32(inputs) - mean.view(per_channel)) * inverse_deviation.view(per_channel)
+    if weight is not None:
+        outputs = outputs * weight.view(per_channel)
+    if bias is not None:
+        outputs = outputs + bias.view(per_channel)
+    return outputs.to(inputs.dtype)
+
+
+def _at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

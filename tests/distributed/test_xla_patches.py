@@ -1,0 +1,113 @@
+"""What fails with torch_xla alone, and works once devshim has started XLA."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import devshim
+
+from support.worlds import on
+
+both_forms = pytest.mark.parametrize("reentrant", [False, True])
+
+
+def gradients(model, inputs, call=None):
+    inputs = inputs.detach().requires_grad_()
+    model.zero_grad()
+    outputs = (call or model)(inputs)
+    outputs.sin().sum().backward()
+    return [outputs, inputs.grad, *(parameter.grad for parameter in model.parameters())]
+
+
+@on("xla1 threads2")
+@both_forms
+def test_a_checkpoint_repeats_its_dropout_and_leaves_later_draws_alone(ranks, reentrant):
+    def work(_):
+        import torch_xla.core.xla_model as xm
+
+        model = devshim.to_device(nn.Sequential(nn.Linear(4, 32), nn.Dropout(), nn.Tanh(), nn.Linear(32, 2)))
+        inputs = devshim.to_device(torch.randn(5, 4))
+        results = []
+        for call in (model, functools.partial(checkpoint, model, use_reentrant=reentrant)):
+            xm.set_rng_state(7)
+            results.append([*gradients(model, nn.functional.dropout(inputs), call), torch.rand_like(inputs)])
+            devshim.mark_step()
+        return devshim.to_device(results, "cpu")
+
+    for plain, checkpointed in ranks.run(work):
+        torch.testing.assert_close(checkpointed, plain)
+
+
+@on("xla1")
+@both_forms
+def test_a_checkpoint_recomputes_behind_a_barrier_in_a_steady_graph(ranks, reentrant):
+    def work(_):
+        import torch_xla
+        from torch_xla.debug import metrics
+
+        model = devshim.to_device(nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Tanh()))
+        for step in range(4):
+            if step == 2:
+                metrics.clear_counters()
+            inputs = devshim.to_device(torch.randn(5, 4))
+            results = gradients(model, inputs, functools.partial(checkpoint, model, use_reentrant=reentrant))
+            graph = torch_xla._XLAC._get_xla_tensors_hlo(results)
+            devshim.mark_step()
+        return graph.count(" opt-barrier("), graph.count(" tanh("), metrics.counter_value("UncachedCompile")
+
+    assert ranks.run(work) == [(1, 2, None)]
+
+
+@on("xla1")
+@pytest.mark.models
+def test_transformers_switch_for_checkpointing(ranks):
+    def work(_):
+        import transformers
+
+        config = transformers.GPT2Config(n_layer=2, n_head=2, n_embd=8, vocab_size=16, bos_token_id=0, eos_token_id=0)
+        model = devshim.to_device(transformers.GPT2LMHeadModel(config))
+        tokens = devshim.to_device(torch.randint(16, (2, 5)))
+        results = []
+        for prepare in (model.train, model.gradient_checkpointing_enable):
+            prepare()
+            devshim.seed(0)
+            model.zero_grad()
+            model(tokens, labels=tokens, use_cache=False).loss.backward()
+            results.append(devshim.to_device([parameter.grad for parameter in model.parameters()], "cpu"))
+        return results
+
+    plain, checkpointed = ranks.run(work)[0]
+    torch.testing.assert_close(checkpointed, plain)
+
+
+@on("xla1")
+@pytest.mark.parametrize(
+    ("layer", "shape", "training"),
+    [
+        (nn.BatchNorm1d(3), (4, 3), False),
+        (nn.BatchNorm2d(3, affine=False), (4, 3, 2, 2), False),
+        (nn.InstanceNorm1d(3, affine=True, track_running_stats=True), (4, 3, 2), False),
+        (nn.BatchNorm1d(3, track_running_stats=False), (4, 3), False),
+        (nn.BatchNorm2d(3), (4, 3, 2, 2), True),
+        (nn.BatchNorm1d(3, momentum=None), (2, 3), True),
+        (nn.InstanceNorm1d(3, track_running_stats=True), (4, 3, 5), True),
+    ],
+    ids=["frozen", "no weights", "instance norm", "no statistics", "training", "cumulative", "instance norm training"],
+)
+def test_batch_normalisation_has_the_cpus_gradients_and_statistics(ranks, layer, shape, training):
+    def work(_, layer):
+        results = gradients(devshim.to_device(layer), devshim.to_device(inputs))
+        return devshim.to_device([*results, *layer.buffers()], "cpu")
+
+    torch.manual_seed(0)
+    layer = copy.deepcopy(layer)
+    layer(3 * torch.randn(shape) + 1)
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter)
+    inputs = torch.randn(shape)
+    actual = ranks.run(work, layer.train(training))[0]
+    torch.testing.assert_close(actual, [*gradients(layer, inputs), *layer.buffers()], rtol=1e-4, atol=1e-5)
