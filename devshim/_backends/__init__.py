@@ -1,5 +1,6 @@
 """All that differs between devices. Nothing outside this package asks which backend it is on."""
 
+from .dtypes import narrow_for_device
 from .process_groups import has_default_group
 from .protocol import REDUCE_FUNCTIONS, Backend, Communicator, GraphCounts, LaunchPlan, RankInfo, RendezvousInfo
 from .selection import (
@@ -28,5 +29,6 @@ __all__ = [
     "full_precision",
     "get_backend",
     "has_default_group",
+    "narrow_for_device",
     "select_backend",
 ]

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from .._utils.errors import BackendError
 from .._utils.text import counted
 from . import hardware, process_groups
+from .dtypes import narrow_for_device
 from .protocol import (
     BackendUnavailable,
     Communicator,
@@ -49,7 +50,7 @@ class EagerBackend:
         if num_processes > num_devices:
             raise ValueError(
                 f"nprocs is {nprocs}, but {self.name} has {counted(num_devices, 'device')} here. "
-                f"Pass at most {num_devices}, or None for all."
+                f"Pass at most {num_devices}, or None for all. To try {nprocs} ranks anyway, use the backend 'cpu'."
             )
         if self._is_torch_tpu and num_processes > 1:
             torch.get_device_module(self.name).distributed.set_tpu_launch_env(nproc_per_node=num_processes)
@@ -73,9 +74,14 @@ class EagerBackend:
         if index >= num_devices:
             raise BackendError(
                 f"Local rank {index} needs {self.name}:{index}, but this host has {num_devices}. "
-                f"Start at most {num_devices} ranks on each host."
+                f"Start at most {num_devices} ranks on each host, or set DEVSHIM_BACKEND=cpu."
             )
-        return torch.device(self.name, index)
+        device = torch.device(self.name, index)
+        if rank_info.world_size > 1 and not process_groups.has_default_group():
+            # As under torchrun, no program is in charge of the ranks. Without this, a leftover `.cuda()` and pinned
+            # memory would use device 0 on every rank.
+            self._make_current(device)
+        return device
 
     def _device_index(self, rank_info: RankInfo) -> int:
         """Return the index that the calling program chose, else the local rank."""
@@ -83,12 +89,25 @@ class EagerBackend:
             bound_device = getattr(dist.group.WORLD, "bound_device_id", None)
             if bound_device is not None:
                 return int(bound_device.index)
-        if torch.accelerator.device_count() == 1:  # A launcher may show each rank only its own GPU.
+        num_devices = torch.accelerator.device_count()
+        if num_devices == 1:  # A launcher may show each rank only its own GPU.
             return 0
-        # Device 0 is current until a program says otherwise.
-        if self._is_runtime_started() and torch.accelerator.current_device_index() != 0:
-            return torch.accelerator.current_device_index()
-        return rank_info.local_rank
+        if self._is_runtime_started():
+            current_index = torch.accelerator.current_device_index()
+            if current_index != 0:
+                return current_index
+            # Device 0 is also current in a program that chose none, so a launcher's local rank counts for more.
+            if not rank_info.is_local_rank_known:
+                return self._index_in_use(likeliest=rank_info.rank % num_devices)
+        return rank_info.local_rank if rank_info.is_local_rank_known else rank_info.rank % num_devices
+
+    def _index_in_use(self, likeliest: int) -> int:
+        """Return the device that holds this process's tensors, else 0. A program may use `.to(rank)` alone."""
+        memory_reserved = getattr(torch.get_device_module(self.name), "memory_reserved", lambda index: 0)
+        in_use = [index for index in range(torch.accelerator.device_count()) if memory_reserved(index)]
+        if likeliest in in_use:
+            return likeliest
+        return max(in_use, key=memory_reserved, default=0)
 
     def _is_runtime_started(self) -> bool:
         device_module = torch.get_device_module(self.name)
@@ -121,21 +140,26 @@ class EagerBackend:
         if wait and self._is_accelerator:
             torch.accelerator.synchronize(device)
 
-    def upload(self, tensors: Sequence[torch.Tensor], device: torch.device) -> Callable[[], list[torch.Tensor]]:
+    def upload(
+        self, tensors: Sequence[torch.Tensor], device: torch.device, *, never_overwritten: bool = False
+    ) -> Callable[[], list[torch.Tensor]]:
         if self.name == "cuda":
-            return self._upload_on_copy_stream(tensors, device)
-        copies = [tensor.to(device) for tensor in tensors]
+            return self._upload_on_copy_stream(tensors, device, never_overwritten)
+        copies = [narrow_for_device(tensor, device).to(device) for tensor in tensors]
         return lambda: copies
 
     def _upload_on_copy_stream(
-        self, tensors: Sequence[torch.Tensor], device: torch.device
+        self, tensors: Sequence[torch.Tensor], device: torch.device, never_overwritten: bool
     ) -> Callable[[], list[torch.Tensor]]:
         """Copy from pinned memory on a stream of its own, so that the copy overlaps the running step."""
         if device not in self._copy_streams:
             self._copy_streams[device] = torch.Stream(device)
         copy_stream = self._copy_streams[device]
         with torch.accelerator.device_index(device.index):
-            pinned = [tensor if tensor.is_pinned() else _pinned_copy(tensor) for tensor in tensors]
+            # The transfer reads pinned memory some time after the call, when a stream may have filled it again.
+            pinned = [
+                tensor if never_overwritten and tensor.is_pinned() else _pinned_copy(tensor) for tensor in tensors
+            ]
             with copy_stream:
                 copies = [tensor.to(device, non_blocking=True) for tensor in pinned]
             copied = copy_stream.record_event()

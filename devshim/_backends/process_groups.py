@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import socket
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._utils.errors import BackendError
 from .protocol import RendezvousInfo
 
 # Connecting takes a moment even when every rank is on time, and a timedelta has a largest value.
@@ -61,9 +63,12 @@ class ProcessGroupCommunicator:
         self._device = device
         self._world_size = rendezvous.rank_info.world_size
         self._private_group: Any = None
-        if has_default_group() and device.type in default_group_libraries():
+        default_libraries = default_group_libraries() if has_default_group() else {}
+        library = default_libraries.get(device.type) or dist.Backend.default_device_backend_map[device.type]
+        if library == "nccl":
+            _check_each_rank_has_its_own_gpu(device, rendezvous)
+        if device.type in default_libraries:
             return
-        library = dist.Backend.default_device_backend_map[device.type]
         if library not in ("gloo", "nccl"):  # The others can't be built without registering them.
             init_default_group(device, rendezvous)
             return
@@ -117,6 +122,19 @@ class ProcessGroupCommunicator:
         if self._device.index is None:
             return contextlib.nullcontext()
         return torch.accelerator.device_index(self._device.index)
+
+
+def _check_each_rank_has_its_own_gpu(device: torch.device, rendezvous: RendezvousInfo) -> None:
+    """NCCL would fail with "invalid usage". An index proves nothing, since each rank may see other GPUs."""
+    properties = torch.cuda.get_device_properties(device)
+    gpus = rendezvous.all_gather((socket.gethostname(), str(properties.uuid), getattr(properties, "pci_bus_id", None)))
+    for rank, gpu in enumerate(gpus):
+        if (first_rank := gpus.index(gpu)) != rank:
+            raise BackendError(
+                f"Ranks {first_rank} and {rank} use the same GPU on {gpu[0]}, but NCCL needs one for each rank. "
+                "Start no more ranks on a host than it has GPUs, or set DEVSHIM_BACKEND=cpu. If there are enough, "
+                "check CUDA_VISIBLE_DEVICES, and call torch.cuda.set_device(local_rank) before devshim."
+            )
 
 
 def _group_timeout(rendezvous: RendezvousInfo) -> datetime.timedelta:

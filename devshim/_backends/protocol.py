@@ -22,6 +22,7 @@ class RankInfo(NamedTuple):
     world_size: int = 1
     local_rank: int = 0
     local_world_size: int | None = 1  # The number of ranks on this node, or None if the launcher didn't say.
+    is_local_rank_known: bool = True  # If the launcher didn't say, `local_rank` is just the rank.
 
     @property
     def is_single_node(self) -> bool:
@@ -99,7 +100,7 @@ class Backend(Protocol):
         """In a process that `spawn` started, call `rank_main` for each rank that the process holds."""
 
     def device(self, rank_info: RankInfo) -> torch.device:
-        """Return this rank's device. This may start the runtime, but leaves the current device alone."""
+        """Return this rank's device, which may start the runtime. A calling program's current device is left alone."""
 
     def init_process_group(self, device: torch.device, rendezvous: RendezvousInfo) -> Callable[[], None]:
         """Make `device` current and create the default process group. Return a function that destroys the group."""
@@ -119,8 +120,13 @@ class Backend(Protocol):
     def end_step(self, device: torch.device, wait: bool = False) -> None:
         """Run what was recorded, and with `wait` block until the device is idle. Later random draws don't change."""
 
-    def upload(self, tensors: Sequence[torch.Tensor], device: torch.device) -> Callable[[], list[torch.Tensor]]:
-        """Start copying CPU tensors to the device. Return a function that gives the copies, ready for use."""
+    def upload(
+        self, tensors: Sequence[torch.Tensor], device: torch.device, *, never_overwritten: bool = False
+    ) -> Callable[[], list[torch.Tensor]]:
+        """Start copying CPU tensors to the device. Return a function that gives the copies, ready for use.
+
+        The tensors may be overwritten once this returns. A promise that they won't be can save a copy.
+        """
 
     def download(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Return the tensors on the CPU, detached."""

@@ -84,7 +84,9 @@ class SpmdBackend(XlaBackend):
             )
         return device
 
-    def upload(self, tensors: Sequence[torch.Tensor], device: torch.device) -> Callable[[], list[torch.Tensor]]:
+    def upload(
+        self, tensors: Sequence[torch.Tensor], device: torch.device, *, never_overwritten: bool = False
+    ) -> Callable[[], list[torch.Tensor]]:
         copies = [_upload_spread(tensor, device, 0) if _is_batch(tensor) else tensor.to(device) for tensor in tensors]
         return lambda: copies
 

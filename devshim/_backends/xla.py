@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from .._utils.errors import BackendError
-from . import hardware, xla_compat
+from . import hardware, xla_compat, xla_patches
 from .process_groups import LOOPBACK_VARIABLES, ProcessGroupCommunicator
 from .protocol import (
     BackendUnavailable,
@@ -79,6 +79,7 @@ class XlaBackend:
                 with self._lock:
                     importlib.import_module("torch_xla.core.xla_model")
                     importlib.import_module("torch_xla.debug.metrics")
+                    xla_patches.install()
             except ImportError as error:
                 raise BackendError(
                     f"torch_xla is installed, but can't be imported: {error}. Reinstall it together with torch. "
@@ -185,7 +186,9 @@ class XlaBackend:
         if wait:
             xm.wait_device_ops(xm.xla_real_devices([str(device)]))
 
-    def upload(self, tensors: Sequence[torch.Tensor], device: torch.device) -> Callable[[], list[torch.Tensor]]:
+    def upload(
+        self, tensors: Sequence[torch.Tensor], device: torch.device, *, never_overwritten: bool = False
+    ) -> Callable[[], list[torch.Tensor]]:
         copies: list[torch.Tensor] = self._xm.send_cpu_data_to_device(list(tensors), device)
         return lambda: copies
 

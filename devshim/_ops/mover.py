@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
+from .._backends import narrow_for_device
 from .._utils import compat, pytree
 from .._utils.arrays import is_array
 from . import stale_optimizers
@@ -36,7 +37,7 @@ class Mover:
         if id(leaf) in self._moved:
             return self._moved[id(leaf)][1]
         if isinstance(leaf, torch.Tensor):
-            moved = leaf.to(self._device) if self._dtype is None else self._move_tensor(leaf)
+            moved = self._move_tensor(leaf)
         elif type(leaf) in _NEVER_MOVED:
             return leaf
         else:
@@ -46,8 +47,10 @@ class Mover:
         return moved
 
     def _move_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        # Converting first lets a float64 tensor reach a device that lacks that dtype.
-        return self._convert(tensor).to(self._device)  # type: ignore[no-any-return]
+        # Converting comes first, since the device may lack the tensor's dtype.
+        if self._dtype is not None and tensor.is_floating_point():
+            return tensor.to(self._dtype).to(self._device)
+        return narrow_for_device(tensor, self._device).to(self._device)
 
     def _convert(self, leaf: Any) -> Any:
         if self._dtype is not None and isinstance(leaf, torch.Tensor) and leaf.is_floating_point():

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import torch
 
-from .._backends import RankInfo, get_backend
+from .._backends import RankInfo, get_backend, narrow_for_device
 from .._runtime import current_context
 from .mover import Mover
 
@@ -15,7 +15,8 @@ def to_device(obj: T, device: torch.device | str | int | None = None, *, dtype: 
     """Move every tensor in `obj` to a device. This takes the place of `.cuda()`.
 
     Containers keep their type and are copied, not changed. Sets, `PackedSequence`s and objects with their own `.to`
-    work too, and any other leaf is passed through. A tensor that appears twice is moved once.
+    work too, and any other leaf is passed through. A tensor that appears twice is moved once. On MPS, which has no
+    float64, that becomes float32.
 
     Modules and optimizers move in place. Tied weights stay tied. An optimizer that was built before its module moved
     still trains it, and its state follows at its next step.
@@ -38,7 +39,7 @@ def to_device(obj: T, device: torch.device | str | int | None = None, *, dtype: 
         raise error_type(f"dtype is {dtype!r}. Pass a floating-point torch dtype, such as torch.bfloat16.")
     target = current_context().device if device is None else _parse_device(device)
     if type(obj) is torch.Tensor and dtype is None:
-        return obj.to(target)  # type: ignore[attr-defined, no-any-return]
+        return narrow_for_device(obj, target).to(target)  # type: ignore[arg-type, return-value]
     moved: T = Mover(target, dtype).move(obj)
     return moved
 

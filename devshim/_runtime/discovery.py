@@ -116,7 +116,10 @@ def _store_context(rank: int, world_size: int, get_store: Callable[[], "dist.Sto
         raise ValueError(f"RANK is {rank} and WORLD_SIZE is {world_size}. RANK must be less than WORLD_SIZE.")
     local_rank = _optional_int_variable("LOCAL_RANK", "SLURM_LOCALID")
     local_world_size = _optional_int_variable("LOCAL_WORLD_SIZE")
-    rank_info = RankInfo(rank, world_size, rank if local_rank is None else local_rank, local_world_size)
+    if local_rank is None:
+        rank_info = RankInfo(rank, world_size, rank, local_world_size, is_local_rank_known=False)
+    else:
+        rank_info = RankInfo(rank, world_size, local_rank, local_world_size)
     if world_size > 1:
         atexit.register(_report_exit_if_never_connected, os.getpid(), rank_info)
 

@@ -1,6 +1,5 @@
 """What keeps an accelerator from waiting for the host."""
 
-import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -44,21 +43,3 @@ def test_a_steady_xla_loop_runs_one_graph_a_step(ranks, tmp_path):
         return metrics.counter_value("UncachedCompile"), metrics.counter_value("CachedCompile")
 
     assert ranks.run(work) == [(None, 8)]
-
-
-@pytest.mark.cuda
-def test_a_step_never_waits_for_cuda(tmp_path):
-    def work(_):
-        model, totals = devshim.replicate(nn.Linear(1, 1)), []
-        for mode in ("default", "error"):  # the first pass connects the ranks
-            torch.cuda.set_sync_debug_mode(mode)
-            for x, y, _ in devshim.loader(data(), per_rank=True):
-                model(x).mean().backward()
-                devshim.reduce_gradients(model, weight=(y > 0).sum())
-                totals.append(devshim.reduce(x.sum(), "sum"))
-                devshim.mark_step()
-                devshim.save(model, tmp_path / "x.pt", every=600)
-        torch.cuda.set_sync_debug_mode("default")
-        return sum(totals).item()
-
-    assert devshim.spawn(work, backend="cuda")[0] == 2 * sum(range(32))

@@ -19,6 +19,7 @@ _TOTAL_MEMORY = 16 << 30
 
 class DeviceProperties(NamedTuple):
     major: int
+    uuid: str
     minor: int = 0
     name: str = "Simulated GPU"
     total_memory: int = _TOTAL_MEMORY
@@ -94,12 +95,16 @@ def finish():
     _C._has_cuda = True
     torch.cuda._cudart = object()
     torch.cuda._device_count_nvml = lambda: _native.simcuda_count_without_driver()
-    torch.cuda._get_device_properties = lambda index: DeviceProperties(int(os.environ.get("SIMCUDA_MAJOR", "8")))
+    torch.cuda._get_device_properties = _properties
     # There is no cuDNN, and every RNN would warn about that unless it is switched off.
     _C._set_cudnn_enabled(False)
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)
     torch.UntypedStorage.resize_ = _resize_storage
     os.register_at_fork(after_in_child=_forget_start)
+
+
+def _properties(index):
+    return DeviceProperties(int(os.environ.get("SIMCUDA_MAJOR", "8")), uuid=f"GPU-{_native.simcuda_gpu_behind(index)}")
 
 
 def _start():

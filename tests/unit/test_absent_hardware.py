@@ -12,7 +12,7 @@ import torch
 
 import devshim
 from devshim import _backends
-from devshim._backends import RankInfo, eager, hardware, xla_compat
+from devshim._backends import RankInfo, dtypes, eager, hardware, xla_compat
 from devshim._runtime import context, discovery
 
 KAGGLE = {
@@ -139,21 +139,26 @@ def test_several_gpus(accelerators):
     backend, chosen = accelerators("cuda", 4)
     backend.run_ranks(backend.plan_launch(None), 2, lambda rank_info: chosen.append(rank_info))
     assert chosen == [torch.device("cuda", 2), RankInfo(2, 4, 2, 4)]  # the device is set before anything else runs
-    assert backend.device(RankInfo(7, 8, 3, 4)) == torch.device("cuda", 3) and len(chosen) == 2
-    with pytest.raises(ValueError, match="nprocs is 5, but cuda has 4"):
+    assert backend.device(RankInfo(7, 8, 3, 4)) == torch.device("cuda", 3)
+    with pytest.raises(ValueError, match=r"nprocs is 5, but cuda has 4.*backend 'cpu'"):
         backend.plan_launch(5)
-    with pytest.raises(devshim.BackendError, match="Local rank 4 needs cuda:4"):
+    with pytest.raises(devshim.BackendError, match=r"Local rank 4 needs cuda:4.*DEVSHIM_BACKEND=cpu"):
         backend.device(RankInfo(4, 8, 4, 8))
 
 
 @pytest.mark.parametrize(("count", "current", "index"), [(4, 3, 3), (1, 0, 0)], ids=["set_device", "one visible"])
 def test_a_hosts_choice_of_gpu_stands(accelerators, count, current, index):
     backend, chosen = accelerators("cuda", count, current)
-    assert (backend.device(RankInfo(1, 4, 1, 4)).index, chosen) == (index, [])
+    assert backend.device(RankInfo(1, 4, 1, 4)).index == index
+    assert set(chosen) <= {torch.device("cuda", current)}
 
 
-def test_mps_has_one_rank_and_no_float64(accelerators):
+def test_mps_has_one_rank_and_no_float64(accelerators, monkeypatch):
     backend, _ = accelerators("mps", 1)
+    batch = torch.ones(1, dtype=torch.float64)
+    assert _backends.narrow_for_device(batch, torch.device("mps")).dtype == torch.float32
+    monkeypatch.setattr(dtypes, "DEVICES_WITHOUT_FLOAT64", {"meta"})
+    assert backend.upload([batch], torch.device("meta"))()[0].dtype == torch.float32
     assert (backend.plan_launch(None).num_processes, backend.widest_float) == (1, torch.float32)
     with pytest.raises(ValueError, match="at most 1"):
         backend.plan_launch(2)

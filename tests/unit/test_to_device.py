@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import gc
 import types
 from collections import OrderedDict, UserDict, defaultdict, deque, namedtuple
 
@@ -13,6 +14,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils import _pytree
 
 import devshim
+from devshim._backends import dtypes
 
 # The meta device makes a move visible where there is only a CPU.
 real_devices = [pytest.param("xla", marks=pytest.mark.xla), pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -193,3 +195,38 @@ def test_an_optimizer_carries_on_with_its_state(device, kind, is_named):
 def test_bad_arguments(options, kind):
     with pytest.raises(kind, match=r"(device|backend|dtype) is"):
         devshim.to_device(torch.ones(1), **options)
+
+
+@any_device
+def test_a_device_without_float64_gets_float32(device, monkeypatch):
+    monkeypatch.setattr(dtypes, "DEVICES_WITHOUT_FLOAT64", {device})  # In place of MPS.
+    batch = torch.utils.data.default_collate([(0.5, 1), (1.5, 2)])
+    things = [batch, batch[0], torch.ones(1, dtype=torch.complex128), nn.Linear(1, 1).double()]
+    (floats, integers), lone, complex_one, model = (devshim.to_device(thing, device) for thing in things)
+    assert [tensor.dtype for tensor in (floats, lone, model.weight)] == [torch.float32] * 3
+    assert (integers.dtype, complex_one.dtype) == (torch.int64, torch.complex64)
+    assert devshim.to_device(batch, "cpu")[0].dtype == torch.float64
+
+
+@computing_device
+def test_a_replicated_model_converts_with_torchs_swap_flag(device, monkeypatch):
+    monkeypatch.setenv("DEVSHIM_BACKEND", device)
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    model = nn.Linear(2, 2)
+    weight = model.weight
+    assert devshim.replicate(model).double().weight is weight
+    assert (weight.dtype, weight.device.type) == (torch.float64, device)
+
+
+@any_device
+def test_adagrads_state_follows_after_gc_freeze(device):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.Adagrad(model.parameters())
+    gc.freeze()
+    try:
+        devshim.to_device(model, device)
+        model.weight.grad = torch.ones_like(model.weight)
+        optimizer.step()
+    finally:
+        gc.unfreeze()
+    assert optimizer.state[model.weight]["sum"].device.type == device

@@ -71,6 +71,10 @@ int simcuda_count_without_driver() {
   return visible_gpus().size();
 }
 
+int simcuda_gpu_behind(int device) {
+  return device < device_count() ? driver.gpus[device] : -1;
+}
+
 int simcuda_driver_has_started() {
   return driver.has_started;
 }
