@@ -205,6 +205,9 @@ class EagerBackend:
     def graph_counts(self) -> GraphCounts:
         return GraphCounts()
 
+    def num_traced_operators(self) -> int:
+        return 0
+
     def fallback_counts(self) -> dict[str, int]:
         return {}
 

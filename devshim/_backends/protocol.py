@@ -43,6 +43,8 @@ class LaunchPlan:
     uses_replicas: bool = False
     # The device's library reads torchrun's variables when torch is imported, so each rank needs a new interpreter.
     needs_torchrun_variables: bool = False
+    # What the start-up line says is used, if that is more than the backend's own label.
+    label: str | None = None
 
 
 class RendezvousInfo(NamedTuple):
@@ -145,6 +147,9 @@ class Backend(Protocol):
 
     def graph_counts(self) -> GraphCounts:
         """Count the graphs so far, in this process."""
+
+    def num_traced_operators(self) -> int:
+        """Count the operators that a lazy device has recorded for a graph so far, in this process."""
 
     def fallback_counts(self) -> dict[str, int]:
         """Count, by operator, the calls that ran on the CPU because the device has no kernel, in this process."""

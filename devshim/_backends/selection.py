@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._utils.arguments import check_choice
+from .._utils.arguments import check_choice, is_variable_on
 from .._utils.errors import BackendError
 from .._utils.text import counted
 from . import eager, hardware, sharding_spmd, xla, xla_compat
@@ -70,7 +70,7 @@ def get_backend(name: str, argument: str = "backend") -> Backend:
 
 
 def _get_instance(name: str) -> Backend:
-    if name == "xla" and sharding_spmd.is_sharded_run():
+    if name == "xla" and is_variable_on("DEVSHIM_SHARDED"):
         if "spmd" not in _instances:
             _instances["spmd"] = sharding_spmd.SpmdBackend()
         return _instances["spmd"]

@@ -15,53 +15,15 @@ from torch import nn
 
 from .._utils import compat, pytree
 from .._utils.errors import BackendError
-from .._utils.text import counted
-from . import hardware, xla_compat
-from .protocol import Backend, LaunchPlan, RankInfo, check_num_cpu_processes
-from .xla import XlaBackend, platform
+from . import xla_compat
+from .protocol import LaunchPlan, RankInfo
+from .xla import XlaBackend
 
 _AXIS = "fsdp"
 
 
-def is_sharded_run() -> bool:
-    """Whether the variable DEVSHIM_SHARDED is on. `spawn(sharded=True)` sets it in the ranks."""
-    return os.environ.get("DEVSHIM_SHARDED", "").strip().lower() not in ("", "0", "false", "no", "off")
-
-
-def for_sharded_run(backend: Backend, nprocs: int | None) -> Backend:
-    """Return the backend that plans and describes a sharded launch on `nprocs` devices."""
-    return SpmdBackend(nprocs) if isinstance(backend, XlaBackend) else backend
-
-
 class SpmdBackend(XlaBackend):
-    """Implements `Backend`, which documents the methods. `nprocs` is the number of devices that a launch asks for."""
-
-    def __init__(self, nprocs: int | None = None) -> None:
-        super().__init__()
-        self._nprocs = nprocs
-
-    def label(self) -> str:
-        return f"{super().label()}, with SPMD over {counted(self._count_devices(self._nprocs), 'device')}"
-
-    def _count_devices(self, nprocs: int | None) -> int:
-        """Count the devices that a launch uses, without starting the runtime."""
-        if nprocs is not None:
-            return nprocs
-        if platform() == "TPU":
-            return hardware.num_tpu_chips() * hardware.tpu_cores_per_chip()
-        return int(os.environ.get("CPU_NUM_DEVICES", "1"))
-
-    def plan_launch(self, nprocs: int | None) -> LaunchPlan:
-        if platform() == "TPU" and nprocs not in (None, self._count_devices(None)):
-            raise ValueError(
-                f"nprocs is {nprocs}, but a sharded run uses all {self._count_devices(None)} devices of this TPU. "
-                "Leave nprocs out."
-            )
-        plan = super().plan_launch(1)
-        environment = plan.environment | {"DEVSHIM_SHARDED": "1"}
-        if platform() == "CPU":
-            environment["CPU_NUM_DEVICES"] = str(check_num_cpu_processes(self._count_devices(nprocs)))
-        return LaunchPlan(1, environment, plan.preload)
+    """Implements `Backend`, which documents the methods. It stands in for XLA's when DEVSHIM_SHARDED is on."""
 
     def run_ranks(self, plan: LaunchPlan, process_index: int, rank_main: Callable[[RankInfo], None]) -> None:
         self.device(RankInfo())  # torch_xla's own set-up for one process would hide all chips but one.
@@ -73,6 +35,7 @@ class SpmdBackend(XlaBackend):
                 f"A sharded run on XLA is one process that drives every device, but {rank_info.world_size} ranks "
                 "were started. Start it with `devshim run --sharded` or spawn(sharded=True), and no other launcher."
             )
+        _hide_compiler_warnings()
         runtime = self._import_torch_xla().runtime
         if not runtime.is_spmd():
             runtime.use_spmd()
@@ -92,13 +55,12 @@ class SpmdBackend(XlaBackend):
 
 
 class SpmdSharder:
-    """Spreads a model over the devices by annotating its tensors."""
+    """Implements `Sharder`, by annotating tensors."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
     def shard_block(self, block: nn.Module, parameters: Sequence[nn.Parameter]) -> None:
-        """Spread `parameters`, which `block` holds, and have the compiler keep the block's work split by sample."""
         for parameter in parameters:
             self._spread_parameter(parameter)
         block.register_forward_pre_hook(_before_forward, with_kwargs=True)
@@ -111,6 +73,12 @@ class SpmdSharder:
             return
         longest_dim = parameter.shape.index(max(parameter.shape))  # It needs the least padding.
         compat.replace_data(parameter, _upload_spread(parameter.data.cpu(), self._device, longest_dim))
+
+
+def _hide_compiler_warnings() -> None:
+    """XLA warns at every compile that this kind of SPMD is deprecated, which a user can do nothing about."""
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") == "1":  # That is torch_xla's default. Errors still show at 2.
+        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
 
 
 def num_devices() -> int:

@@ -6,6 +6,7 @@ replicas of one runtime, they use XLA's own collectives: on a TPU, or as threads
 Importing torch_xla takes seconds and patches torch, so that waits until a device is needed.
 """
 
+import dataclasses
 import importlib
 import importlib.metadata
 import math
@@ -18,6 +19,7 @@ from typing import Any
 import torch
 
 from .._utils.errors import BackendError
+from .._utils.text import counted
 from . import hardware, xla_compat, xla_patches
 from .process_groups import LOOPBACK_VARIABLES, ProcessGroupCommunicator
 from .protocol import (
@@ -34,6 +36,8 @@ from .xla_communicator import XlaCommunicator, replica_thread_variables
 # Kaggle presets these for one process that holds every chip, which defeats a process for each chip.
 _KAGGLE_PRESETS = ("TPU_PROCESS_ADDRESSES", "CLOUD_TPU_TASK_ID")
 _PRELOAD = ("torch_xla",)
+# How the counters' names start for the operators that only move or create a tensor, and compute nothing.
+_TRANSFER_COUNTERS = ("xla::_copy_from", "xla::_to_c", "xla::_propagate", "xla::empty", "xla::detach", "xla::lift")
 
 
 def platform() -> str:
@@ -113,13 +117,16 @@ class XlaBackend:
 
     def plan_sharded_launch(self, nprocs: int | None) -> LaunchPlan:
         plan = self.plan_launch(1)  # With SPMD, one process drives all devices.
-        if nprocs is None:
-            return plan
         if platform() == "CPU":
-            plan.environment["CPU_NUM_DEVICES"] = str(check_num_cpu_processes(nprocs))
+            num_devices = check_num_cpu_processes(nprocs or int(os.environ.get("CPU_NUM_DEVICES", "1")))
+            plan.environment["CPU_NUM_DEVICES"] = str(num_devices)
         else:
-            _check_one_or_all(nprocs, hardware.num_tpu_chips() * hardware.tpu_cores_per_chip())
-        return plan
+            num_devices = hardware.num_tpu_chips() * hardware.tpu_cores_per_chip()
+            if nprocs not in (None, num_devices):
+                raise ValueError(
+                    f"nprocs is {nprocs}, but a sharded run uses all {num_devices} devices of a TPU. Leave it out."
+                )
+        return dataclasses.replace(plan, label=f"{self.label()}, with SPMD over {counted(num_devices, 'device')}")
 
     def run_ranks(self, plan: LaunchPlan, process_index: int, rank_main: Callable[[RankInfo], None]) -> None:
         def replica_main() -> None:
@@ -223,6 +230,11 @@ class XlaBackend:
         compiles = metrics.counter_value("UncachedCompile") or 0
         cache_hits = metrics.counter_value("CachedCompile") or 0
         return GraphCounts(compiles, executions=compiles + cache_hits)
+
+    def num_traced_operators(self) -> int:
+        metrics = self._import_torch_xla().debug.metrics
+        operators = [name for name in metrics.counter_names() if name.startswith("xla::")]
+        return sum(metrics.counter_value(name) for name in operators if not name.startswith(_TRANSFER_COUNTERS))
 
     def fallback_counts(self) -> dict[str, int]:
         metrics = self._import_torch_xla().debug.metrics

@@ -59,7 +59,7 @@ class Supervisor:
     def __init__(self, job: Job, plan: LaunchPlan, backend: Backend, seed: int, timeout: float) -> None:
         self._job = job
         self._plan = plan
-        self._backend_label = backend.label()
+        self._backend_label = plan.label or backend.label()
         settings = CallerSettings.capture(plan.num_processes)
         self._setup = WorkerSetup(plan, backend.name, seed, timeout, job.layout, settings)
         self._cleanup = contextlib.ExitStack()

@@ -1,5 +1,6 @@
 """Runs the code under test on one backend, on copies of its inputs, and names everything that it produced."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -13,6 +14,8 @@ from .._backends import get_backend
 from .._ops.to_device import to_device
 from .._utils import pytree
 from ._devices import device
+from ._one_device import OneDeviceMode
+from ._outputs import flatten_outputs
 
 # Each result, by a name that completes the phrase "xla differs from cpu in ...".
 Results = dict[str, Any]
@@ -63,13 +66,15 @@ class CallUnderTest:
                 for name, submodule in module.named_modules(prefix=path):
                     _record_calls(submodule, f"{name or 'the module itself'} ({type(submodule).__name__})", results)
         torch.set_rng_state(self.rng_state)  # What is drawn on the CPU is then the same in each run.
-        outputs = dict(pytree.flatten(fn(*args, **kwargs), "the output"))
+        with OneDeviceMode(copied_modules) if get_backend(backend).is_lazy else contextlib.nullcontext():
+            output = fn(*args, **kwargs)
+        outputs = flatten_outputs(output, "the output")
         results.update(outputs)
         for path, tensor in (copied_arguments | _parameters_and_buffers(copied_modules)).items():
             results[f"{path} after the call"] = tensor
         differentiable = [output for output in outputs.values() if isinstance(output, Tensor) and output.requires_grad]
         if self.grad and differentiable:
-            torch.autograd.backward(differentiable, _random_cotangents(differentiable, convert))
+            torch.autograd.backward(differentiable, random_cotangents(differentiable, convert))
         for path, leaf in autograd_leaves.items():
             if leaf.requires_grad:
                 results[f"the gradient of {path}"] = leaf.grad
@@ -112,7 +117,7 @@ def _parameters_and_buffers(modules: dict[str, nn.Module]) -> dict[str, Tensor]:
     return tensors
 
 
-def _random_cotangents(outputs: list[Tensor], convert: Convert) -> list[Tensor]:
+def random_cotangents(outputs: list[Tensor], convert: Convert) -> list[Tensor]:
     """Return values that are exact in every dtype. A plain sum would hide errors: softmax's gradient is then zero."""
     generator = torch.Generator().manual_seed(0)
     magnitudes = [torch.randint(32, 128, output.shape, generator=generator) / 64 for output in outputs]

@@ -51,7 +51,7 @@ class CpuReference:
 
     def _compare(self, name: str, on_cpu: Any, on_backend: Any, backend: str) -> str | None:
         if not isinstance(on_cpu, Tensor) or not isinstance(on_backend, Tensor):
-            if _are_equal_objects(on_cpu, on_backend):
+            if type(on_cpu) is type(on_backend) and on_cpu == on_backend:
                 return None
             return f"It is {on_cpu!r} on cpu and {on_backend!r} on {backend}."
         if on_cpu.dtype != on_backend.dtype:
@@ -78,15 +78,11 @@ class CpuReference:
             if not is_wrong.any():
                 return None
 
-        gaps = distance(on_backend, on_cpu)
-        worst = _position_of_max(gaps.where(is_wrong, -1))
-        description = (
-            f"{int(is_wrong.sum())} of {on_cpu.numel()} elements differ. At {list(worst)}, cpu gives "
-            f"{_format(on_cpu[worst])} and {backend} gives {_format(on_backend[worst])}: off by {gaps[worst]:.3g}, "
-            f"with rtol={rtol:g} and atol={atol:g}."
-        )
+        gap = describe_gap(on_cpu, on_backend, is_wrong, ("cpu", backend))
+        description = f"{gap}, with rtol={rtol:g} and atol={atol:g}."
         if true_value is None or tolerance is _EXACT:
             return description
+        worst = _position_of_max(distance(on_backend, on_cpu).where(is_wrong, -1))
         cpu_is_further = distance(on_cpu, true_value)[worst] > distance(on_backend, true_value)[worst]
         further = "cpu" if cpu_is_further else backend
         return f"{description} In float64 it is {_format(true_value[worst])}, so {further} is further from the truth."
@@ -103,9 +99,19 @@ class CpuReference:
         return (distance(on_backend, true_value) <= allowed_error) & are_finite
 
 
-def _are_equal_objects(first: Any, second: Any) -> bool:
-    # An object that defines no equality, such as a model's cache, is matched by its type alone.
-    return type(first) is type(second) and (first.__eq__(second) is NotImplemented or bool(first == second))
+def default_tolerance(dtype: torch.dtype) -> float:
+    """Return the default of both `rtol` and `atol`."""
+    return _TOLERANCES.get(dtype.to_real(), _EXACT).default
+
+
+def describe_gap(expected: Tensor, actual: Tensor, is_wrong: Tensor, names: tuple[str, str]) -> str:
+    """Say how many elements differ, and what the two sides in `names` give for the worst of them."""
+    gaps = distance(actual, expected)
+    worst = _position_of_max(gaps.where(is_wrong, -1))
+    return (
+        f"{int(is_wrong.sum())} of {expected.numel()} elements differ. At {list(worst)}, {names[0]} gives "
+        f"{_format(expected[worst])} and {names[1]} gives {_format(actual[worst])}: off by {gaps[worst]:.3g}"
+    )
 
 
 def _position_of_max(tensor: Tensor) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -74,16 +75,22 @@ def max_compiles(n: int) -> Iterator[None]:
         A context manager.
 
     Raises:
-        AssertionError: The block compiled more.
+        AssertionError: The block compiled more. Or it used XLA and no graph ran, because no result was read and no
+            step ended, so that there was nothing to count.
 
     Example:
         >>> with devshim.testing.max_compiles(2):
         ...     total = devshim.to_device(torch.ones(4)).sum().item()
     """
     limit = check_int(n, "n", 0)
-    compiles_before = _count_compiles()
+    before = _count_work()
     yield
-    compiles = _count_compiles() - compiles_before
+    compiles, executions, traced_operators = (now - then for now, then in zip(_count_work(), before))
+    if traced_operators > 0 and executions == 0:
+        raise AssertionError(
+            "This block used XLA, but ran no graph, so its compiles can't be counted. XLA compiles only when a result "
+            "is needed: read each one with .cpu(), or keep it and call devshim.mark_step(), as the real program would."
+        )
     if compiles > limit:
         raise AssertionError(
             f"This block compiled {counted(compiles, 'graph')}, and the limit is {limit}. Each new shape is a "
@@ -91,6 +98,17 @@ def max_compiles(n: int) -> Iterator[None]:
         )
 
 
-def _count_compiles() -> int:
-    by_backends = sum(get_backend(name).graph_counts().compiles for name in available_backends())
-    return by_backends + compat.num_dynamo_graphs()
+class _Work(NamedTuple):
+    compiles: int
+    executions: int
+    traced_operators: int
+
+
+def _count_work() -> _Work:
+    all_backends = [get_backend(name) for name in available_backends()]
+    counts = [backend.graph_counts() for backend in all_backends]
+    return _Work(
+        compiles=sum(count.compiles for count in counts) + compat.num_dynamo_graphs(),
+        executions=sum(count.executions for count in counts),
+        traced_operators=sum(backend.num_traced_operators() for backend in all_backends),
+    )

@@ -23,7 +23,8 @@ def assert_parity(
 ) -> None:
     """Run a function or a module on the CPU and on other backends, and compare what they produce.
 
-    Each run gets copies of the inputs. Outputs, dtypes, gradients and a module's buffers are compared.
+    Each run gets copies of the inputs. Outputs, dtypes, gradients and a module's buffers are compared. An output
+    that is an object, such as a distribution, is compared by its contents. TF32 is off during the call.
 
     Args:
         fn: A function, a module, or a module's method.
@@ -39,6 +40,7 @@ def assert_parity(
         AssertionError: A backend differs. The message says in what, where, and by how much. For a module, it names
             the first submodule that differs.
         BackendError: There is no backend to compare the CPU with.
+        TypeError: The output holds something that can't be compared, such as a generator.
 
     Example:
         >>> if len(devshim.testing.backends()) > 1:
@@ -52,6 +54,7 @@ def assert_parity(
     other_backends = _backends_to_compare(backends)
     with (
         torch.random.fork_rng(devices=[]),
+        _backends.full_precision(),
         torch.set_grad_enabled(grad or torch.is_grad_enabled()),
         # Autograd's threads are made at the first backward pass, so there would be none for a device started later.
         torch.autograd.set_multithreading_enabled(False),

@@ -4,32 +4,21 @@ import torch
 from torch import nn
 
 from ..._utils import compat
+from ..._utils.device_mix import find_device_mix
 from ..._utils.errors import DevshimError
 from .locations import describe_call, running_modules
 
-# These move tensors, copy one's properties, work pair by pair, or take lengths or indices that may be on the CPU.
-_MAY_MIX = ("to", "copy_", "type_as", "view_as", "expand_as", "reshape_as", "resize_as_", "is_same_size", "module_load")
-_MAY_MIX_PREFIXES = ("new", "_", "backward", "grad", "lstm", "gru", "rnn_", "ctc_loss", "tensor_split", "index_put")
-_MAY_MIX_SPECIAL_METHODS = ("__getitem__", "__setitem__", "__set__", "__deepcopy__")
-
 
 def check_devices(function_name: str, tensors: list[torch.Tensor]) -> None:
-    tensors = [tensor for tensor in tensors if tensor.ndim or not tensor.is_cpu]  # A CPU scalar goes with anything.
-    if len({tensor.device for tensor in tensors}) < 2 or _may_mix_devices(function_name):
+    mix = find_device_mix(function_name, tensors)
+    if mix is None:
         return
-    device = next(tensor.device for tensor in tensors if not tensor.is_cpu)
-    stray = next(tensor for tensor in tensors if tensor.device != device)
+    stray, device = mix
     name, hint = _identify(stray)
     raise DevshimError(
         f"Wrong device: {name} of shape {tuple(stray.shape)} is on {stray.device}, but the other arguments of "
         f"{describe_call(function_name)} are on {device}. {hint}"
     )
-
-
-def _may_mix_devices(function_name: str) -> bool:
-    if function_name.startswith("__"):
-        return function_name in _MAY_MIX_SPECIAL_METHODS
-    return function_name in _MAY_MIX or function_name.startswith(_MAY_MIX_PREFIXES)
 
 
 def _identify(stray: torch.Tensor) -> tuple[str, str]:

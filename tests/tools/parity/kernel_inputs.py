@@ -12,6 +12,9 @@ from devshim.testing import tensors
 FLOATS = (torch.float32, torch.bfloat16)
 INTEGERS = (torch.int64, torch.int32)
 NUMBERS = (*FLOATS, torch.int64)
+# Each dtype is another compile, so the rarer ones go to a few kernels of each family.
+WITH_BOOL = (*NUMBERS, torch.bool)
+EVERY_KIND = (*WITH_BOOL, torch.complex64, torch.complex128)
 
 # Each new shape is a compile, so the letters of a shape take their sizes together. Only `n` is ever empty.
 TYPICAL = {"n": 2, "a": 3, "b": 4, "c": 2}
@@ -32,6 +35,9 @@ class Operand:
     def strategy(self, sizes, dtype):
         shape = [sizes[dim] if dim.isalpha() else int(dim) for dim in self.dims]
         high = sizes[self.high] - 1 if isinstance(self.high, str) else self.high
+        if (self.dtype or dtype).is_complex:
+            part = tensors(shape, dtype.to_real(), min_value=-100, max_value=100)
+            return st.builds(torch.complex, part, part)
         values = tensors(shape, self.dtype or dtype, min_value=self.low, max_value=high)
         # The CPU raises for an integer over 0, and the smallest integer over -1 kills the process.
         return values.map(lambda x: x.masked_fill((x == 0) | (x == -1), 1)) if self.divides else values

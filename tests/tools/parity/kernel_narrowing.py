@@ -57,6 +57,9 @@ CASES = {
     "rows beyond 16": lambda dtype, args: args[0].shape[-1] > 16,
     "bfloat16 beyond 16 elements": lambda dtype, args: dtype is torch.bfloat16 and args[0].numel() > 16,
     "floats": lambda dtype, args: dtype.is_floating_point,
+    "booleans": lambda dtype, args: dtype is torch.bool,
+    "complex numbers": lambda dtype, args: dtype.is_complex,
+    "complex128": lambda dtype, args: dtype is torch.complex128,
     "every input": lambda dtype, args: True,
 }
 

@@ -1,12 +1,25 @@
 """The kernels that every backend shares, one a line. With no operands given, a kernel takes one matrix."""
 
+import functools
 import operator
 
 import torch
 import torch.nn.functional as F
 from torch import optim
 
-from .kernel_inputs import INTEGERS, NUMBERS, Kernel, Operand, divisor, index, mask, not_negative, probability
+from .kernel_inputs import (
+    EVERY_KIND,
+    INTEGERS,
+    NUMBERS,
+    WITH_BOOL,
+    Kernel,
+    Operand,
+    divisor,
+    index,
+    mask,
+    not_negative,
+    probability,
+)
 
 
 def two_steps(optimizer_class, **options):
@@ -19,6 +32,11 @@ def two_steps(optimizer_class, **options):
         return weight
 
     return Kernel(run, "a a a")
+
+
+def with_options(fn, shapes, **options):
+    """An option is lowered in the same way for every dtype, so one is enough."""
+    return Kernel(functools.partial(fn, **options), shapes, dtypes=[torch.float32])
 
 
 def batch_norm(training):
@@ -34,7 +52,7 @@ def lstm(x, h, c, *weights):
 
 
 ELEMENT_WISE = {
-    "abs": Kernel(torch.abs, dtypes=NUMBERS),
+    "abs": Kernel(torch.abs, dtypes=(*NUMBERS, torch.complex64)),
     "neg": Kernel(torch.neg, dtypes=NUMBERS),
     "sign": Kernel(torch.sign, dtypes=NUMBERS),
     "exp": Kernel(torch.exp),
@@ -58,9 +76,9 @@ ELEMENT_WISE = {
     "isfinite": Kernel(torch.isfinite),
     "clamp": Kernel(lambda x: x.clamp(-1, 2), dtypes=NUMBERS),
     "clamp_min": Kernel(lambda x: x.clamp(min=0.5)),
-    "add": Kernel(torch.add, "na a", dtypes=NUMBERS),
+    "add": Kernel(torch.add, "na a", dtypes=WITH_BOOL),
     "sub": Kernel(torch.sub, "n1 1a", dtypes=NUMBERS),
-    "mul": Kernel(torch.mul, "na a", dtypes=NUMBERS),
+    "mul": Kernel(torch.mul, "na a", dtypes=EVERY_KIND),
     "div": Kernel(torch.div, "na a", dtypes=NUMBERS),
     "pow": Kernel(torch.pow, "na a"),
     "atan2": Kernel(torch.atan2, "na na"),
@@ -98,11 +116,11 @@ ACTIVATIONS = {
 
 REDUCTIONS = {
     "sum": Kernel(torch.sum, dtypes=NUMBERS),
-    "sum_dim": Kernel(lambda x: x.sum(0), dtypes=NUMBERS),
+    "sum_dim": Kernel(lambda x: x.sum(0), dtypes=WITH_BOOL),
     "mean": Kernel(lambda x: x.mean(0)),
-    "prod": Kernel(lambda x: x.prod(1), dtypes=NUMBERS),
+    "prod": Kernel(lambda x: x.prod(1), dtypes=WITH_BOOL),
     "max": Kernel(torch.max, "ca", dtypes=NUMBERS),
-    "max_dim": Kernel(lambda x: x.max(1), dtypes=NUMBERS),
+    "max_dim": Kernel(lambda x: x.max(1), dtypes=WITH_BOOL),
     "amin": Kernel(lambda x: x.amin(1), dtypes=NUMBERS),
     "argmax": Kernel(lambda x: x.argmax(1), dtypes=NUMBERS),
     "var": Kernel(lambda x: x.var(1), "n4"),
@@ -114,7 +132,7 @@ REDUCTIONS = {
 }
 
 PRODUCTS = {
-    "matmul": Kernel(torch.matmul, "na ab", dtypes=NUMBERS),
+    "matmul": Kernel(torch.matmul, "na ab", dtypes=(*NUMBERS, torch.complex64)),
     "matmul_broadcast": Kernel(torch.matmul, "cna 1ab"),
     "mv": Kernel(torch.mv, "na a"),
     "dot": Kernel(torch.dot, "a a", dtypes=NUMBERS),
@@ -131,6 +149,17 @@ CONVOLUTION_AND_POOLING = {
     "conv2d_depthwise": Kernel(lambda *xs: F.conv2d(*xs, padding=1, groups=2), "n2aa 2133"),
     "conv_transpose2d": Kernel(lambda *xs: F.conv_transpose2d(*xs, stride=2), "nccc c122"),
     "max_pool2d": Kernel(lambda x: F.max_pool2d(x, 2), "n144"),
+    "max_pool2d_dilated": with_options(F.max_pool2d, "1144", kernel_size=2, stride=1, dilation=2),
+    "max_pool2d_ceil": with_options(F.max_pool2d, "1144", kernel_size=3, stride=2, padding=1, ceil_mode=True),
+    "max_pool1d_dilated": with_options(F.max_pool1d, "115", kernel_size=2, dilation=2),
+    "max_pool3d_dilated": with_options(F.max_pool3d, "11333", kernel_size=2, dilation=2),
+    "avg_pool2d_unpadded_count": with_options(F.avg_pool2d, "11ab", kernel_size=2, padding=1, count_include_pad=False),
+    "avg_pool2d_ceil": with_options(F.avg_pool2d, "11ab", kernel_size=2, ceil_mode=True),
+    "avg_pool2d_divisor": with_options(F.avg_pool2d, "11ab", kernel_size=2, divisor_override=3),
+    "interpolate_corners": with_options(F.interpolate, "11ca", size=(3, 4), mode="bilinear", align_corners=True),
+    "conv_transpose2d_options": with_options(
+        F.conv_transpose2d, "12cc 2122", stride=2, output_padding=1, groups=2, dilation=2
+    ),
     "avg_pool2d": Kernel(lambda x: F.avg_pool2d(x, 2, padding=1), "n1ab"),
     "adaptive_avg_pool2d": Kernel(lambda x: F.adaptive_avg_pool2d(x, 1), "ncac"),
     "interpolate_nearest": Kernel(lambda x: F.interpolate(x, scale_factor=2), "n1ca"),
@@ -196,14 +225,14 @@ INDEXING_AND_SCATTER = {
 }
 
 SORTING_AND_CUMULATIVE = {
-    "sort": Kernel(lambda x: x.sort(stable=True), "nb", dtypes=NUMBERS),
+    "sort": Kernel(lambda x: x.sort(stable=True), "nb", dtypes=WITH_BOOL),
     "argsort_descending": Kernel(lambda x: x.argsort(descending=True, stable=True), "nb", dtypes=NUMBERS),
     # torch leaves open which of two equal elements these choose, and so where the gradient goes.
     "topk": Kernel(lambda x: x.detach().topk(2).values, "n4", dtypes=NUMBERS),
     "kthvalue": Kernel(lambda x: x.detach().kthvalue(2).values, "c4"),
     "median": Kernel(torch.median, "b"),
-    "cumsum": Kernel(lambda x: x.cumsum(1), dtypes=NUMBERS),
-    "cumprod": Kernel(lambda x: x.cumprod(1), dtypes=NUMBERS),
+    "cumsum": Kernel(lambda x: x.cumsum(1), dtypes=WITH_BOOL),
+    "cumprod": Kernel(lambda x: x.cumprod(1), dtypes=WITH_BOOL),
     "cummax": Kernel(lambda x: x.cummax(1), dtypes=NUMBERS),
     "logcumsumexp": Kernel(lambda x: x.logcumsumexp(1)),
 }

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import find, given, settings
+from hypothesis import Phase, find, given, settings
 
 import simcuda
 from .kernel_inputs import FEW_SIZES, MANY_SIZES
@@ -23,7 +23,7 @@ CASES = [
 def test_kernel(backend, name, dtype, pytestconfig):
     deep = pytestconfig.getoption("hypothesis_profile") == "deep"
     kernel, left_out = KERNELS[name], exclusions(backend, name)
-    num_examples = 200 if deep else 20
+    num_examples = 200 if deep else 16
     if backend == "cuda" and simcuda.is_active():
         num_examples = 3  # The simulator runs the CPU's kernels, so this only shows that the suite can run.
         if name.startswith("attention"):  # It takes torch's math path, which makes NaN of an infinite key.
@@ -58,3 +58,19 @@ def test_without_the_table_the_suite_finds_a_difference_and_shrinks_it(name, dty
     search = settings(max_examples=2000, derandomize=True)
     found = find(KERNELS[name].inputs(dtype, MANY_SIZES[:3]), differs, settings=search)
     assert is_smallest(*found), found
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("max_pool2d_dilated", torch.float32), ("cumsum", torch.bool), ("mul", torch.complex128)]
+)
+def test_without_the_table_the_suite_finds_differences_in_options_and_rare_dtypes(name, dtype):
+    assert dtype in KERNELS[name].dtypes
+
+    @settings(max_examples=16, phases=[Phase.generate], report_multiple_bugs=False)
+    @given(KERNELS[name].inputs(dtype, FEW_SIZES))
+    def agrees(args):
+        compare("xla", KERNELS[name], dtype, args)
+
+    with pytest.raises(AssertionError, match=r"^xla (differs|raises)"):
+        agrees()

@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributions import Independent, Laplace, LogNormal, Normal
+from torch.nn.utils.rnn import PackedSequence
 
 import devshim
 from devshim import testing
@@ -45,6 +47,11 @@ class Planted(nn.Module):
 
     def forward(self, x):
         return self.act(x)
+
+
+class Holder:
+    def __init__(self, value):
+        self.value, self.device, self.owner = value, value.device, self
 
 
 class Deep(nn.Module):
@@ -163,6 +170,46 @@ class TestWhatFails:
         assert "the output" in failure(backend, planted(read, lambda x: read(x + 1)), torch.ones(1), grad=False)
         assert_parity(read, torch.ones(1), backends=backend, grad=False)
 
+    @pytest.mark.parametrize(
+        ("wrap", "where"),
+        [
+            (lambda x: Normal(x, 1.0), "the output.loc"),
+            (lambda x: {"policy": Independent(Normal(x, 1.0), 1)}, "the output['policy'].base_dist.loc"),
+            (lambda x: LogNormal(x, 1.0), "the output.base_dist.loc"),
+            (lambda x: Holder(x), "the output.value"),
+            (lambda x: PackedSequence(x, torch.tensor([2])), "the output.data"),
+        ],
+    )
+    def test_the_contents_of_an_object(self, backend, wrap, where):
+        assert f"in {where}." in failure(backend, planted(wrap, lambda x: wrap(x + 100)), torch.ones(2))
+        fn = planted(wrap, lambda x: wrap(with_gradient_times(2)(x)))
+        assert "the gradient of args[0]" in failure(backend, fn, torch.ones(2))
+        assert_parity(wrap, torch.ones(2), backends=backend)
+
+    def test_an_object_of_another_class(self, backend):
+        fn = planted(lambda x: Normal(x, 1.0), lambda x: Laplace(x, 1.0))
+        assert "the type of the output" in failure(backend, fn, torch.ones(2))
+
+    @pytest.mark.parametrize("wrap", [lambda x: (row for row in x), lambda x: [lambda: x]])
+    def test_an_output_that_cannot_be_compared(self, backend, wrap):
+        with pytest.raises(TypeError, match=r"the output.* is a (generator|function), which can't be compared"):
+            assert_parity(wrap, torch.ones(2), backends=backend)
+
+    def test_a_tensor_that_stays_on_the_cpu(self, backend):
+        class Shifted(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.shift = torch.ones(2)
+
+            def forward(self, x):
+                return x + self.shift
+
+        message = failure(backend, nn.Sequential(Shifted()), torch.ones(2))
+        assert f"{backend} raises where cpu does not" in message
+        assert backend != "xla" or "Sequential.0.shift is a plain attribute" in message
+        assert f"{backend} raises" in failure(backend, lambda x: x * torch.arange(2), torch.ones(2))
+        assert_parity(lambda x: x * torch.tensor(2.0) + x[torch.tensor([1, 0])], torch.ones(2), backends=backend)
+
     def test_an_input_changed_in_place(self, backend):
         fn = planted(lambda x: x.add_(1) * 0, lambda x: x * 0)
         assert "args[0] after the call" in failure(backend, fn, torch.ones(2))
@@ -245,6 +292,14 @@ class TestWhatPasses:
         batch = collections.namedtuple("Batch", "ids name")(torch.tensor([0, 4]), "first")
         assert_parity(Tied().score, batch, kwargs={"scale": torch.ones(1, requires_grad=True) * 2}, backends=backend)
 
+    def test_tf32_is_off_for_the_call_only(self, backend):
+        def allowed(x):
+            assert not torch.backends.cudnn.allow_tf32
+            return x
+
+        assert_parity(allowed, torch.ones(2), backends=backend)
+        assert torch.backends.cudnn.allow_tf32
+
     def test_noise_drawn_on_the_cpu(self, backend):
         assert_parity(lambda x: x + torch.randn(3).to(x.device), torch.ones(3), backends=backend)
 
@@ -286,3 +341,15 @@ def test_max_compiles_tells_a_steady_shape_from_a_changing_one():
         assert run([101] * 3) == [5151] * 3
     with pytest.raises(AssertionError, match="compiled 3 graphs, and the limit is 2"), max_compiles(2):
         run([102, 103, 104])
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("keep", [True, False])
+def test_max_compiles_does_not_pass_on_results_that_nobody_reads(keep):
+    device, kept = testing.device("xla"), []
+    with pytest.raises(AssertionError, match=r"ran no graph.*mark_step"), max_compiles(2):
+        for length in range(1, 9):
+            result = torch.ones(length).to(device).sin()
+            kept += [result] * keep
+    with max_compiles(0):
+        assert torch.ones(3).to(device).detach().cpu().tolist() == [1, 1, 1]
