@@ -33,6 +33,13 @@ if is_installed("hypothesis"):
 
 def pytest_addoption(parser):
     parser.addoption("--require-all", action="store_true", help="fail a test that lacks its backend or a package")
+    if not is_installed("pytest_timeout"):
+        parser.addini("timeout", "has no effect without pytest-timeout")
+
+
+def pytest_configure(config):
+    if not is_installed("pytest_timeout"):
+        config.addinivalue_line("markers", "timeout: has no effect without pytest-timeout")
 
 
 def report_missing(config, what):

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import devshim
 
-import simcuda
+from support.devices import gpus_with_a_context
 from support.worlds import on
 
 each_size = on("cuda1 cuda2 cuda3")
@@ -91,8 +91,7 @@ def test_a_steady_step_never_waits_for_the_gpu(ranks, backward, tmp_path):
         assert sum(steps[:8]) <= min(ranks.size - 1, 1)
 
 
-@pytest.mark.simulated
-@on("cuda3")
+@on("cuda2")
 def test_after_the_caller_used_cuda_each_rank_touches_only_its_own_gpu(world, tmp_path):
     def train(rank, model, inputs):
         devshim.load(tmp_path / "from the caller.pt", into=model)
@@ -111,14 +110,14 @@ def test_after_the_caller_used_cuda_each_rank_touches_only_its_own_gpu(world, tm
         shared = devshim.broadcast({"tensor": devshim.to_device(inputs), "name": "x"})["tensor"]
         assert shared.device == devshim.gather(shared).device == torch.ones(1).cuda().device
         devshim.barrier()
-        return shared, simcuda.contexts()
+        return shared, gpus_with_a_context()
 
     model = make_model().cuda()
     inputs = torch.rand(2, 3, device="cuda")
     model(inputs).sum().backward()
     torch.save(model.state_dict(), tmp_path / "from the caller.pt")
     results = world.spawn(train, model, inputs)
-    assert [contexts for _, contexts in results] == [[0], [1], [2]]
+    assert [contexts for _, contexts in results] == [[0], [1]]
     assert all(torch.equal(shared, inputs.cpu()) for shared, _ in results)
 
 

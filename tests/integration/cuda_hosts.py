@@ -14,14 +14,14 @@ from torch.utils.data import DataLoader
 
 import devshim
 
-import simcuda
+from support.devices import gpus_with_a_context
 
 
 def use_devshim(rank):
     model = devshim.replicate(torch.nn.Linear(1, 1))
     total = sum(devshim.reduce(batch.sum(), "sum") for batch in devshim.loader(DataLoader(range(5), 2)))
     assert total.item() == 10 and total.device == model.weight.device
-    return {"device": devshim.device().index, "current": torch.cuda.current_device(), "contexts": simcuda.contexts()}
+    return {"device": devshim.device().index, "current": torch.cuda.current_device(), "contexts": gpus_with_a_context()}
 
 
 def with_a_group(choose_device, **options):
@@ -63,7 +63,7 @@ def group_made_later(rank):
 def only_asks_for_its_rank(rank):
     assert (devshim.rank(), devshim.world_size()) == (rank, 2)
     devshim.seed(0)
-    return {"contexts": simcuda.contexts(), "started": torch.cuda.is_initialized()}
+    return {"started": torch.cuda.is_initialized(), "contexts": gpus_with_a_context()}
 
 
 HOSTS = {
@@ -93,7 +93,7 @@ def run_rank(rank, name, port, barrier):
 
 
 if __name__ == "__main__":
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCHELASTIC_USE_AGENT_STORE="True")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", TORCHELASTIC_USE_AGENT_STORE="True")
     forks = torch.multiprocessing.get_context("fork")
     for name in HOSTS:
         # Rank 0's own store would listen on every interface, so this process serves one, as torchrun's agent does.

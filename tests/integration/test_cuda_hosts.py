@@ -1,18 +1,23 @@
 """Which GPU each rank takes and touches, under another launcher and inside another program."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
 
 from support.worlds import python, script, torchrun
 
-pytestmark = [pytest.mark.cuda(gpus=3), pytest.mark.simulated]
+pytestmark = pytest.mark.cuda(gpus=3)
+VARIABLES = {
+    "DEVSHIM_BACKEND": "",
+    "PYTHONPATH": os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), str(Path(__file__).parents[1])]),
+}
 
 
 @pytest.fixture(scope="module")
 def answers():
-    result = python(Path(__file__).with_name("cuda_hosts.py"), env={"DEVSHIM_BACKEND": ""})
+    result = python(Path(__file__).with_name("cuda_hosts.py"), env=VARIABLES)
     assert result.returncode == 0, result.stderr
     rows = [json.loads(line) for line in result.stdout.splitlines() if line.startswith('["')]
     return {(host, rank): answer for host, rank, answer in rows}
@@ -48,13 +53,14 @@ def test_two_ranks_on_one_gpu_hear_why_and_what_to_do(answers, host):
 
 def test_under_torchrun_leftover_cuda_calls_and_pinned_memory_use_the_ranks_gpu(tmp_path):
     text = """
-        import torch, devshim, simcuda
+        import torch, devshim
+        from support.devices import gpus_with_a_context
 
         data = torch.utils.data.DataLoader(torch.arange(6.0), 4, num_workers=1, pin_memory=True)
         total = sum(devshim.reduce(batch.sum() * torch.ones(()).cuda(), "sum") for batch in devshim.loader(data))
-        results = devshim.spawn(lambda rank: (total.item(), simcuda.contexts()))
+        results = devshim.spawn(lambda rank: (total.item(), gpus_with_a_context()))
         devshim.print(f"results: {results}")
     """
-    agent = torchrun("--nproc-per-node=2", script(tmp_path, text), env={"DEVSHIM_BACKEND": ""})
+    agent = torchrun("--nproc-per-node=2", script(tmp_path, text), env=VARIABLES)
     output = agent.communicate()[0]
     assert agent.returncode == 0 and "results: [(15.0, [0]), (15.0, [1])]" in output, output

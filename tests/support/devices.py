@@ -28,3 +28,8 @@ def on(*backends):
 def here(offset=0):
     frame = sys._getframe(1)
     return f"{frame.f_code.co_filename}:{frame.f_lineno + offset}"
+
+
+def gpus_with_a_context():
+    """The GPUs that this process has touched. Each context takes hundreds of megabytes."""
+    return [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]

@@ -1,0 +1,1 @@
+"""Checks devshim on the accelerator that is present. docs/support.md says how to run it."""
