@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from .._utils.errors import BackendError
+from .._utils.log import keep_root_handlers
 from .._utils.text import counted
 from . import hardware, xla_compat, xla_patches
 from .process_groups import LOOPBACK_VARIABLES, ProcessGroupCommunicator
@@ -80,7 +81,7 @@ class XlaBackend:
         if self._module is None:
             os.environ.setdefault("PJRT_DEVICE", platform())
             try:
-                with self._lock:
+                with self._lock, keep_root_handlers():
                     importlib.import_module("torch_xla.core.xla_model")
                     importlib.import_module("torch_xla.debug.metrics")
                     xla_patches.install()

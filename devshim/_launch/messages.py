@@ -5,7 +5,9 @@ import signal
 from typing import NamedTuple
 
 from .._backends import LaunchPlan, RankInfo
+from .._runtime.control import Address
 from .job import ByteRange
+from .logs import LogSettings
 from .settings import CallerSettings
 
 # Makes a worker write its threads' stacks to its stack file. It is ignored by default, and programs hardly use it.
@@ -49,6 +51,8 @@ class WorkerSetup(NamedTuple):
     timeout: float
     job_layout: list[ByteRange]
     settings: CallerSettings
+    log_settings: LogSettings
+    request_address: Address
 
 
 class RankStarted(NamedTuple):

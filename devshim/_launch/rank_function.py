@@ -14,6 +14,8 @@ from .._runtime.hooks import BackgroundWork, check_if_requested
 from .._utils.log import log_and_ignore
 from .._utils.pickling import dumps
 from .._utils.text import counted
+from .hints import add_hint
+from .module_level import warn_of_models_left_on_cpu
 
 
 @dataclasses.dataclass
@@ -31,21 +33,22 @@ def call_user_function(context: RankContext, fn: Callable[..., Any], args: Seque
     seed_rank(context, shared_seed, was_drawn_by_spawn=True)
     context.state(_LaunchState).is_running = True
     try:
-        with check_if_requested():
+        with warn_of_models_left_on_cpu(context, fn), check_if_requested():
             result = fn(context.rank, *args)
-    except Exception:
+    except Exception as error:
+        add_hint(error, context)
         # A checkpoint that is being written is the one to resume from. The function's own error says more.
         with log_and_ignore("finish the background work of a rank that has failed", Exception):
-            _wait_for_background_work(context)
+            wait_for_background_work(context)
         raise
     except SystemExit:
-        _wait_for_background_work(context)
+        wait_for_background_work(context)
         raise
-    _wait_for_background_work(context)
+    wait_for_background_work(context)
     return result
 
 
-def _wait_for_background_work(context: RankContext) -> None:
+def wait_for_background_work(context: RankContext) -> None:
     for wait in list(context.state(BackgroundWork).waits):
         wait()
 

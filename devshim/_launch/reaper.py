@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import psutil
 
+from .._runtime.loader_workers import STOP_SIGNALS
 from .._utils import compat
 from .._utils.log import log_and_ignore
 from . import worker
@@ -57,6 +58,8 @@ def python_command(function: Callable[..., object], *arguments: object) -> list[
 
 def main(descriptors: Descriptors, variables_set_on_import: dict[str, str]) -> None:
     """Start the workers, and report their exits until the launch is over."""
+    # A job scheduler signals every process. The reaper must stay to report how the workers ended.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     parent_pipe = Connection(descriptors.parent_pipe)
     request: StartWorkers = parent_pipe.recv()
     launch_folder = tempfile.mkdtemp(prefix="devshim-", dir=request.temporary_folder)
@@ -95,6 +98,7 @@ def _become_worker(
             os.close(descriptor)
         os.setpgid(0, 0)  # One signal then reaches this worker and its DataLoader workers.
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         os.environ.clear()
         os.environ.update(environment)
         arguments = (process_index, pipe, descriptors.job, launch_folder)
@@ -115,8 +119,6 @@ def _report_exits(parent_pipe: Connection, pids: list[int]) -> None:
     os.set_blocking(signal_writer, False)
     signal.set_wakeup_fd(signal_writer)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    # A job scheduler signals every process. The reaper must stay to report how the workers ended.
-    signal.signal(signal.SIGTERM, lambda *_: None)
     while True:
         with log_and_ignore("find another child to wait for", ChildProcessError):
             _report_finished_children(parent_pipe, pids)

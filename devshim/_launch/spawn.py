@@ -13,7 +13,7 @@ from .._runtime import current_context
 from .._runtime.control import DEFAULT_TIMEOUT
 from .._utils.arguments import check_int, check_seconds, is_variable_on
 from .job import Job
-from .rank_function import run_in_place
+from .rank_function import run_in_place, wait_for_background_work
 from .supervisor import Supervisor
 
 Result = TypeVar("Result")
@@ -67,6 +67,7 @@ def spawn(
         raise TypeError(f"sharded is {sharded!r}. Pass True or False.")
 
     context = current_context()
+    wait_for_background_work(context)  # The ranks may load a file that the caller is still writing.
     if context.was_launched:
         if sharded:
             os.environ[_SHARDED_VARIABLE] = "1"

@@ -18,8 +18,10 @@ from .._utils.errors import MismatchError, RankError
 from .._utils.log import log_and_ignore
 from .._utils.text import format_ranks
 from . import diagnostics, fork_server, reaper
+from .debugger import DebuggerPrompts, ReadCommand, Resumed
 from .failure import Failure
 from .job import Job
+from .logs import ForwardedRecord, LogSettings
 from .messages import (
     RankExited,
     RankFinished,
@@ -32,7 +34,9 @@ from .messages import (
 )
 from .output import OutputRelay
 from .rank_function import print_launch_line
+from .requests import RequestServer, send_to_worker
 from .settings import CallerSettings
+from .signal_relay import SIGNAL_RELAY, WatchingSignals
 
 # macOS's frameworks don't survive a fork, so there each worker is a new interpreter.
 FORK_IS_SAFE = sys.platform == "linux"
@@ -42,6 +46,7 @@ _DEATH_REPORT_SECONDS = 2.0
 _EXIT_SECONDS = 60.0
 # How long the other ranks get to finish, once one has exited with an error code.
 _ERROR_EXIT_SECONDS = 10.0
+_DEBUGGER_TICK_SECONDS = 0.1
 _MAX_RANKS_TO_LOCATE = 8
 
 # What the fork server imports for this launch and all later ones, besides the backend's own modules.
@@ -60,9 +65,11 @@ class Supervisor:
         self._job = job
         self._plan = plan
         self._backend_label = plan.label or backend.label()
-        settings = CallerSettings.capture(plan.num_processes)
-        self._setup = WorkerSetup(plan, backend.name, seed, timeout, job.layout, settings)
+        self._backend_name = backend.name
+        self._seed = seed
+        self._timeout = timeout
         self._cleanup = contextlib.ExitStack()
+        self._debugger = DebuggerPrompts()
         # The device's runtime may decide how many ranks there are, so that is learned from the first one to start.
         self._first_rank: RankInfo | None = None
         self._coordinator: Coordinator | None = None
@@ -75,6 +82,9 @@ class Supervisor:
     def run(self) -> list[Any] | BaseException:
         """Return the results, or the error for `spawn` to raise. Raising it here would add frames to its traceback."""
         with self._cleanup:
+            self._cleanup.enter_context(SIGNAL_RELAY.serve_launch())
+            self._requests = self._cleanup.enter_context(contextlib.closing(RequestServer()))
+            self._cleanup.callback(self._handle_last_log_records)
             self._start_workers()
             while not (self._is_over() or self._rank_exits):
                 self._handle_events(timeout=None)
@@ -112,9 +122,22 @@ class Supervisor:
             self._let_workers_exit()
         elif not first.was_stopped_by_signal:
             print(f"devshim: rank {first.rank} exited with {first.code!r}, so the others were stopped", file=sys.stderr)
-        return StoppedBySignal() if first.was_stopped_by_signal else SystemExit(first.code)
+        if not first.was_stopped_by_signal:
+            return SystemExit(first.code)
+        SIGNAL_RELAY.keep_until_exit()
+        return StoppedBySignal()
 
     def _start_workers(self) -> None:
+        setup = WorkerSetup(
+            self._plan,
+            self._backend_name,
+            self._seed,
+            self._timeout,
+            self._job.layout,
+            CallerSettings.capture(self._plan.num_processes),
+            LogSettings.capture(),
+            self._requests.address,
+        )
         self._relays = [
             self._cleanup.enter_context(contextlib.closing(OutputRelay(stream))) for stream in (sys.stdout, sys.stderr)
         ]
@@ -138,7 +161,7 @@ class Supervisor:
         self._workers: WorkersStarted = self._receive_from_reaper()
         self._open_worker_pipes = list(self._worker_pipes)
         for pipe in self._worker_pipes:
-            _send_to_worker(pipe, self._setup)
+            send_to_worker(pipe, setup)
 
     def _open_pipe(self, far_ends: contextlib.ExitStack) -> tuple[Connection, int]:
         """Return the supervisor's end of a new pipe, and the descriptor of the other end."""
@@ -155,15 +178,43 @@ class Supervisor:
 
     def _handle_events(self, timeout: float | None) -> None:
         """Wait for output, for a message from a rank, or for a worker's exit."""
-        sources: list[Any] = [*self._relays, *self._open_worker_pipes, self._reaper_pipe]
+        if self._debugger.is_in_use:  # The turn passes to another rank when its time is up.
+            timeout = _DEBUGGER_TICK_SECONDS if timeout is None else min(timeout, _DEBUGGER_TICK_SECONDS)
+        sources: list[Any] = [*self._relays, *self._requests.sources(), *self._open_worker_pipes, self._reaper_pipe]
         source: Any
         for source in wait(sources, timeout):
             if isinstance(source, OutputRelay):
                 source.forward()
             elif source is self._reaper_pipe:
                 self._exits.append(self._receive_from_reaper())
-            else:
+            elif source in self._worker_pipes:
                 self._receive_from_worker(source)
+            else:
+                self._handle_request(source, self._requests.receive(source))
+        self._serve_debugger()
+
+    def _handle_request(self, connection: Connection, request: object) -> None:
+        if isinstance(request, ForwardedRecord):
+            request.handle()
+        elif isinstance(request, ReadCommand | Resumed):
+            self._debugger.receive(connection, request)
+        elif isinstance(request, WatchingSignals):
+            SIGNAL_RELAY.add_worker(request.pid)
+            send_to_worker(connection, None)
+
+    def _handle_last_log_records(self) -> None:
+        for request in self._requests.unread_requests():
+            if isinstance(request, ForwardedRecord):
+                request.handle()
+
+    def _serve_debugger(self) -> None:
+        is_debugging = self._debugger.is_in_use and not self._is_over()
+        if self._coordinator is not None:
+            self._coordinator.is_clock_stopped = is_debugging
+        if is_debugging:
+            for relay in self._relays:  # What a rank printed before it stopped comes before the prompt.
+                relay.forward()
+            self._debugger.prompt_if_due()
 
     def _receive_from_reaper(self) -> Any:
         try:
@@ -201,7 +252,7 @@ class Supervisor:
                 if rank_info.world_size > 1:
                     self._start_coordinator(rank_info.world_size)
         if self._coordinator is not None:
-            _send_to_worker(pipe, self._coordinator.address)
+            send_to_worker(pipe, self._coordinator.address)
 
     def _start_coordinator(self, world_size: int) -> None:
         self._coordinator = Coordinator(world_size, self._locate_ranks)
@@ -247,7 +298,7 @@ class Supervisor:
 
     def _let_workers_exit(self) -> None:
         for pipe in self._open_worker_pipes:
-            _send_to_worker(pipe, None)
+            send_to_worker(pipe, None)
         deadline = time.monotonic() + _EXIT_SECONDS
         while len(self._exits) < self._plan.num_processes and time.monotonic() < deadline:
             self._handle_events(timeout=1)
@@ -261,11 +312,6 @@ class Supervisor:
                 self._reaper_pipe.recv_bytes()
         except (EOFError, OSError):  # It has exited.
             return
-
-
-def _send_to_worker(pipe: Connection, message: object) -> None:
-    with log_and_ignore("reach a worker, whose exit the reaper will report", OSError):
-        pipe.send(message)
 
 
 def _preload_dynamo() -> None:

@@ -4,6 +4,7 @@ import faulthandler
 import functools
 import gc
 import io
+import logging
 import multiprocessing
 import os
 import sys
@@ -17,16 +18,19 @@ import torch.distributed as dist
 from .._backends import RankInfo, get_backend
 from .._runtime import Call, RankContext, replica_context, set_current
 from .._runtime.control import CoordinatorChannel
-from .._runtime.signals import StoppedBySignal
+from .._runtime.signals import StoppedBySignal, prepare_spawned_process
 from .._utils import compat
 from .._utils.log import log_and_ignore
 from .._utils.pickling import explain_pickling_errors
+from .debugger import install_debugger
 from .definitions import share_with_data_loader_workers
 from .failure import Failure
 from .job import dumps_for_caller, load_job
 from .messages import DUMP_STACKS_SIGNAL, RankExited, RankFinished, RankStarted, WorkerSetup, stack_file
 from .rank_function import call_user_function, run_without_supervisor
+from .requests import RequestClient
 from .script import ScriptExit
+from .signal_relay import WatchingSignals
 
 # How long a rank that has finished keeps its process group, since the others may still be in their last collective.
 _LINGER_SECONDS = 2.0
@@ -42,6 +46,7 @@ def main(process_index: int, pipe_descriptor: int, job_descriptor: int, launch_f
     setup = worker.setup
     try:
         setup.settings.apply()
+        worker.connect_to_caller()
         get_backend(setup.backend_name).run_ranks(setup.plan, process_index, worker.run_rank)
     except BaseException as error:
         worker.fail(process_index, error, definitions=[])
@@ -52,12 +57,26 @@ def main(process_index: int, pipe_descriptor: int, job_descriptor: int, launch_f
     os._exit(0)
 
 
+class _NoInput(io.TextIOWrapper):
+    """A rank's `sys.stdin`. An empty one would let a script that reads its data from there run on none."""
+
+    def read(self, size: int | None = -1, /) -> NoReturn:
+        raise EOFError(
+            "A rank has no standard input. Pass the data in a file or as an argument. To debug, call breakpoint()."
+        )
+
+    def readline(self, size: int = -1, /) -> NoReturn:  # type: ignore[override]
+        self.read()
+
+
 def _prepare_process(process_index: int, launch_folder: str) -> None:
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         # These are line-buffered, so that the ranks' lines arrive at once and whole.
         stream = open(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
+    sys.stdin = _NoInput(open(0, "rb", closefd=False), "utf-8")  # noqa: SIM115
+    logging.root.handlers.clear()  # A library that the fork server imported may have called `basicConfig`.
     stacks = os.open(stack_file(launch_folder, process_index), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     faulthandler.enable(stacks)
     faulthandler.register(DUMP_STACKS_SIGNAL, stacks)
@@ -88,9 +107,18 @@ class _Worker:
         self._pipe = pipe
         self._job_descriptor = job_descriptor
         self._launch_folder = launch_folder
+        self._setup_lock = threading.Lock()
         self._send_lock = threading.Lock()
         self._receive_lock = threading.Lock()
         self.setup: WorkerSetup = pipe.recv()
+        self._requests = RequestClient(self.setup.request_address)
+
+    def connect_to_caller(self) -> None:
+        """Send log records, the debugger's prompts and the news of `save(on_signal=True)` to the caller."""
+        self.setup.log_settings.apply(self._requests, root_only=True)
+        install_debugger(self._requests)
+        tell_caller = functools.partial(self._requests.ask, WatchingSignals(os.getpid()))
+        prepare_spawned_process(tell_caller, ranks_are_threads=self.setup.plan.uses_replicas)
 
     def run_rank(self, rank_info: RankInfo) -> None:
         context = self._make_context(rank_info)
@@ -103,6 +131,8 @@ class _Worker:
             job = load_job(self._job_descriptor, self.setup.job_layout)
             definitions = job.definitions
             share_with_data_loader_workers(definitions)
+            with self._setup_lock:  # This comes after the job's imports, which may set levels of their own.
+                self.setup.log_settings.apply(self._requests)
             self._send(RankStarted(rank_info, threading.get_ident()))
             # On several nodes, as on a TPU pod, each has a supervisor of its own, and rank 0 runs the coordinator.
             supervised_channel = context.channel if rank_info.is_single_node else None

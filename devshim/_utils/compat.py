@@ -7,14 +7,14 @@ torch_xla's are in `_backends/xla_compat.py`. The test suite runs each one, most
 import atexit
 import contextlib
 import functools
-import logging
 import multiprocessing
+import multiprocessing.util
 import random
 import subprocess
 import sys
 import threading
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -47,9 +47,9 @@ def is_being_imported(module: types.ModuleType) -> bool:
     return getattr(getattr(module, "__spec__", None), "_initializing", False)
 
 
-def format_string_of(formatter: logging.Formatter) -> str | None:
-    """Return the `fmt` that a formatter was built with. It has no getter."""
-    return formatter._fmt
+def call_before_daemon_children_are_ended(callback: Callable[[], None]) -> None:
+    """Call this at exit, before multiprocessing ends its children. A process that it started skips `atexit`."""
+    multiprocessing.util.Finalize(None, callback, exitpriority=0)
 
 
 def is_lru_cached(obj: object) -> bool:
@@ -132,6 +132,22 @@ def untyped_storage_of(storage: torch.TypedStorage) -> torch.UntypedStorage:
 def make_typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
     """Undo `untyped_storage_of`, without the same warning."""
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def is_rebuilder_for_newer_dtypes(obj: object) -> bool:
+    """Whether this is the function that unpickles a tensor of uint16, float8 and the like."""
+    return obj is torch._utils._rebuild_tensor_v3
+
+
+def rebuild_tensor_of_newer_dtype(storage: torch.UntypedStorage, *arguments: Any) -> torch.Tensor:
+    """Call that function with the typed storage that it expects. torch pickles it with an untyped one."""
+    tensor: torch.Tensor = torch._utils._rebuild_tensor_v3(make_typed_storage(storage, torch.uint8), *arguments)
+    return tensor
+
+
+def is_operator(obj: object) -> bool:
+    """Whether this is something like `torch.ops.aten.add` or one of its overloads, whose types have no public name."""
+    return isinstance(obj, torch._ops.OpOverloadPacket | torch._ops.OpOverload)
 
 
 def is_fsdp_flat_parameter(tensor: torch.Tensor) -> bool:
@@ -220,6 +236,31 @@ def shut_down_workers(iterator: Any) -> None:
     """End a DataLoader iterator's workers, if it has any. torch only does so when the iterator is collected."""
     if hasattr(iterator, "_shutdown_workers"):
         iterator._shutdown_workers()
+
+
+def is_starting_loader_workers() -> bool:
+    """Whether this thread is in the middle of starting a DataLoader's workers. torch has no hook for that."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "__init__":
+            instance = frame.f_locals.get("self")
+            if issubclass(type(instance), torch.utils.data.dataloader._BaseDataLoaderIter):
+                return getattr(instance, "_num_workers", 0) > 0
+        frame = frame.f_back
+    return False
+
+
+def call_after_worker_sets_signal_handlers(callback: Callable[[], None]) -> None:
+    """In a DataLoader worker that was just forked, call this once torch has set its native handler for SIGTERM."""
+    signal_handling: Any = torch.utils.data._utils.signal_handling
+    set_handlers = signal_handling._set_worker_signal_handlers
+
+    def set_handlers_and_call() -> None:
+        signal_handling._set_worker_signal_handlers = set_handlers
+        set_handlers()
+        callback()
+
+    signal_handling._set_worker_signal_handlers = set_handlers_and_call
 
 
 def default_group_store() -> "dist.Store":

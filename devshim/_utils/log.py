@@ -14,3 +14,14 @@ def log_and_ignore(action: str, *error_types: type[BaseException]) -> Iterator[N
         yield
     except error_types as error:
         logger.debug("Could not %s: %r", action, error)
+
+
+@contextlib.contextmanager
+def keep_root_handlers() -> Iterator[None]:
+    """Disarm a library's call of `logging.basicConfig` on import, after which the program's own would do nothing."""
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(placeholder)

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import importlib
 import io
 import marshal
 import pickle
+import pkgutil
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -65,10 +67,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
         if isinstance(obj, type | types.FunctionType) or compat.is_lru_cached(obj):
             return self._reduce_definition(obj)
-        return NotImplemented
+        return _reduce_by_name(obj)
 
     def _reduce_definition(self, definition: Any) -> Any:
         """Reduce a function or a class. `NotImplemented` makes pickle send its name."""
+        if compat.is_rebuilder_for_newer_dtypes(definition):
+            return functools.partial, (compat.rebuild_tensor_of_newer_dtype,)
         if self._same_program and _is_found_by_name(definition):
             return NotImplemented
         if compat.is_lru_cached(definition) or getattr(definition, "__code__", None) is _SINGLEDISPATCH_CODE:
@@ -121,6 +125,20 @@ def _is_found_by_name(definition: Any) -> bool:
     for name in getattr(definition, "__qualname__", "").split("."):
         owner = getattr(owner, name, None)
     return owner is definition
+
+
+def _reduce_by_name(obj: Any) -> Any:
+    """Reduce a module of a class of its own, such as `torch.backends.cudnn`, or one of `torch.ops`' operators."""
+    if compat.is_operator(obj):
+        return pkgutil.resolve_name, (f"torch:ops.{obj}",)
+    if type(obj) is types.ModuleType or not isinstance(obj, types.ModuleType):  # cloudpickle knows plain modules.
+        return NotImplemented
+    if sys.modules.get(obj.__name__) is obj:
+        return importlib.import_module, (obj.__name__,)
+    parent_name, _, attribute = obj.__name__.rpartition(".")
+    if getattr(sys.modules.get(parent_name), attribute, None) is obj or parent_name == "torch.ops":
+        return pkgutil.resolve_name, (obj.__name__,)
+    return NotImplemented
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:

@@ -1,5 +1,6 @@
 """`devshim run`, by itself and inside a job of torchrun's or Slurm's."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from devshim._launch import supervisor
 from support.worlds import World, free_port, on, script, torchrun
 
 WHOLE_SCRIPT = """
-    import atexit, dataclasses, sys, torch, devshim
+    import atexit, dataclasses, logging, sys, torch, devshim
     from torch.utils.data import DataLoader
     from neighbour import BASE
 
@@ -29,6 +30,8 @@ WHOLE_SCRIPT = """
     assert share == Sample(BASE + rank) and devshim.broadcast(share, src=1) == Sample(BASE + 1)
     sums = devshim.spawn(lambda rank: devshim.reduce(rank + 1, "sum"), nprocs=7)
     devshim.print(__name__, sys.argv[1:], sums, devshim.device().type)
+    logging.basicConfig(filename="log.txt")
+    logging.warning("logged")
     unclosed = open(f"rank{rank}.txt", "w")
     atexit.register(unclosed.write, "written at exit")
 """
@@ -39,6 +42,7 @@ def command(tmp_path, monkeypatch, capsys):
     """Runs `devshim ...` in this process, whose fork server saves seconds. Gives the exit code, stdout and stderr."""
 
     def run(*arguments):
+        monkeypatch.setattr(logging.root, "handlers", [])  # pytest's own would take the place of the script's.
         monkeypatch.setattr(sys, "argv", ["devshim", *map(str, arguments)])
         try:
             code = _cli.main()
@@ -64,6 +68,7 @@ def test_a_script_runs_as_main_on_each_rank(world, command, tmp_path, monkeypatc
     assert (code, out) == (0, f"__main__ ['--nprocs', '-m', 'a b'] [3, 3] {world.backend}\n"), err
     assert err.count("devshim: 2 ranks on") == 1
     assert [(tmp_path / f"rank{rank}.txt").read_text() for rank in range(2)] == ["written at exit"] * 2
+    assert (tmp_path / "log.txt").read_text() == "WARNING:root:logged\n" * 2
 
 
 def test_a_module_runs_as_with_python_m(command, tmp_path):

@@ -1,7 +1,6 @@
 """The private names of other projects still do what devshim expects. A new release that changes one fails here."""
 
 import functools
-import logging
 import multiprocessing
 import random
 import sys
@@ -44,7 +43,6 @@ def test_a_module_that_is_being_imported(tmp_path, monkeypatch):
 
 
 def test_formatters_and_caches():
-    assert compat.format_string_of(logging.Formatter("> %(message)s")) == "> %(message)s"
     assert compat.is_lru_cached(functools.cache(len)) and not compat.is_lru_cached(len)
 
 

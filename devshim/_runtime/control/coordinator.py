@@ -51,6 +51,7 @@ class Coordinator:
 
     def __init__(self, world_size: int, locate_ranks: Callable[[list[int]], list[str]] | None = None) -> None:
         self.world_size = world_size
+        self.is_clock_stopped = False  # The supervisor sets this while a rank is in the debugger.
         self._locate_ranks = locate_ranks
         self._is_supervised = locate_ranks is not None
         self._connections: dict[int, Connection] = {}  # By rank.
@@ -177,6 +178,8 @@ class Coordinator:
         for pending in self._pending.values():
             if pending.error is not None or pending.first_request.name == FINISHED:
                 continue
+            if self.is_clock_stopped:
+                pending.started_at = time.monotonic()
             waited = time.monotonic() - pending.started_at
             if waited >= pending.first_request.timeout:
                 self._fail_with_timeout(pending)

@@ -1,0 +1,68 @@
+"""Adds the cure to errors of torch's that don't say what they have to do with several ranks, or with a lazy device."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._runtime import RankContext
+
+
+class _Hint(NamedTuple):
+    words: str  # What the error's message contains.
+    applies: Callable[[RankContext], bool]
+    cure: str
+
+
+def _has_several_ranks(context: RankContext) -> bool:
+    return context.world_size > 1
+
+
+def _is_lazy(context: RankContext) -> bool:
+    return context.backend.is_lazy
+
+
+_HINTS = (
+    _Hint(
+        "Expected more than 1 value per channel when training",
+        _has_several_ranks,
+        "Each batch is split over the ranks, and this rank's share has one sample, too few for batch normalisation. "
+        "Use devshim.replicate(model, sync_batchnorm=True), or give the DataLoader drop_last=True and a batch_size "
+        "of at least 2 for each rank.",
+    ),
+    _Hint(
+        "trying to initialize the default process group twice",
+        _has_several_ranks,
+        "The ranks have their process group already. Remove the call of init_process_group(), or start the script "
+        "with torchrun.",
+    ),
+    _Hint(
+        "Cannot set version_counter for inference tensor",
+        _is_lazy,
+        "torch.inference_mode() doesn't work on XLA. Use torch.no_grad() in its place.",
+    ),
+    _Hint(
+        "KeyError: 'xla'",
+        _is_lazy,
+        "torch.compile's default backend has no code for XLA. Leave torch.compile out, since "
+        'XLA compiles each step anyway, or pass backend="openxla".',
+    ),
+    _Hint(
+        "`fused=True` requires all the params",
+        _is_lazy,
+        "Leave fused=True out on XLA, which fuses the optimizer's step by itself.",
+    ),
+    _Hint(
+        "XLA device type not an accelerator",
+        _is_lazy,
+        "XLA has no torch.Generator. Draw with a generator on the CPU, and move the result with devshim.to_device().",
+    ),
+)
+
+
+def add_hint(error: Exception, context: RankContext) -> None:
+    """If the error is a known one, end its message with the cure. Its type stays as it is."""
+    if len(error.args) != 1 or not isinstance(error.args[0], str):
+        return
+    message = error.args[0]
+    for hint in _HINTS:
+        if hint.words in message and hint.applies(context) and hint.cure not in message:
+            error.args = (f"{message.rstrip()}\ndevshim: {hint.cure}",)

@@ -1,0 +1,107 @@
+"""What a script may hold or do that a launch must carry to the ranks, or explain."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import devshim
+
+from support.worlds import World, on
+
+CPU2 = World("cpu", 2)
+NEWER_DTYPES = [torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2, torch.complex32]
+
+
+def test_modules_of_a_class_of_their_own_and_operators_reach_the_ranks():
+    cudnn, aten, add, overload = torch.backends.cudnn, torch.ops.aten, torch.ops.aten.add, torch.ops.aten.neg.default
+
+    def work(_):
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cuda.matmul.allow_tf32 = False
+        one = torch.ones(())
+        return cudnn.benchmark, torch.ops.aten.mul(add(one, one), aten.abs(overload(one))).item()
+
+    assert CPU2.spawn(work) == [(True, 2.0)] * 2
+
+
+def bytes_of(tensors):
+    return [(tensor.dtype, tensor.contiguous().view(torch.uint8).tolist()) for tensor in tensors]
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_tensors_of_newer_dtypes_travel():
+    def work(rank, tensors):
+        module = nn.Linear(1, 1)
+        for index, tensor in enumerate(tensors):
+            module.register_buffer(f"buffer{index}", tensor.clone() if rank == 0 else torch.empty_like(tensor))
+        devshim.replicate(module)
+        return tensors, devshim.broadcast(tensors if rank == 0 else None), list(module.buffers())
+
+    tensors = [torch.arange(48, dtype=torch.uint8).view(dtype)[1::2] for dtype in NEWER_DTYPES]
+    tensors.append(torch.arange(1 << 20).to(torch.uint16))
+    tensors[0].note = "kept"
+    for copies in CPU2.spawn(work, tensors):
+        assert [bytes_of(copy) for copy in copies] == [bytes_of(tensors)] * 3 and copies[0][0].note == "kept"
+
+
+def test_a_share_of_one_sample_in_batch_normalisation_names_the_cures():
+    def work(_):
+        model = devshim.replicate(nn.BatchNorm1d(2))
+        for x in devshim.loader(DataLoader(torch.randn(67, 2), 32)):
+            model(x)
+
+    with pytest.raises(ValueError, match=r"(?s)^Expected more than 1.*split over the ranks.*sync_batchnorm.*drop_last"):
+        CPU2.spawn(work)
+
+
+def test_a_second_process_group_is_explained():
+    with pytest.raises(ValueError, match="Remove the call of init_process_group"):
+        CPU2.spawn(lambda _: torch.distributed.init_process_group("gloo"))
+
+
+@on("xla1")
+@pytest.mark.parametrize(
+    ("use", "cure"),
+    [
+        (lambda model, x: torch.inference_mode()(model)(x), "torch.no_grad()"),
+        (lambda model, x: torch.compile(model)(x), 'backend="openxla"'),
+        (
+            lambda model, x: (model(x).sum().backward(), torch.optim.Adam(model.parameters(), fused=True).step()),
+            "Leave fused=True out",
+        ),
+        (lambda model, x: torch.Generator(x.device), "generator on the CPU"),
+    ],
+    ids=["inference_mode", "compile", "fused", "generator"],
+)
+def test_xlas_errors_gain_the_cure(world, use, cure):
+    with pytest.raises(RuntimeError) as caught:
+        world.spawn(lambda _: use(devshim.replicate(nn.Linear(2, 2)), devshim.to_device(torch.ones(3, 2))))
+    assert cure in str(caught.value)
+
+
+@on("xla2 cuda1")
+def test_a_model_made_outside_the_function_warns_unless_the_function_moves_it(world, capsys):
+    device = torch.device("cpu")
+    model = nn.Linear(2, 1).to(device)
+
+    def step(x):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        model(x).sum().backward()
+        optimizer.step()
+
+    def only_evaluates(_):
+        model(torch.ones(2).to(device))
+
+    def trains(_):
+        step(torch.ones(2))
+
+    def moves_it(_):
+        model.to(devshim.device())
+        step(torch.ones(2, device=device).to(devshim.device()))
+
+    for work, num_warnings in ((only_evaluates, 1), (trains, 1), (moves_it, 0)):
+        world.spawn(work)
+        err = capsys.readouterr().err
+        assert err.count("`model` was made outside") == num_warnings, err
+        assert (f"`devshim run --backend {world.backend} script.py`" in err) == bool(num_warnings)
