@@ -58,7 +58,9 @@ def load(file: IO[bytes], same_file: IO[bytes]) -> Loaded:
     try:
         size = same_file.seek(0, os.SEEK_END)
         same_file.seek(0)
-        if same_file.read(2) != b"PK":  # torch's format from before 1.6 has no checksums.
+        first_bytes = same_file.read(64)
+        if not first_bytes.startswith(b"PK"):  # torch's format from before 1.6 has no checksums.
+            _refuse_other_formats(first_bytes)
             return Loaded(_unpickle(file), size)
         return _load_zip(file, same_file, size)
     except (UnreadableArchive, MemoryError):
@@ -82,11 +84,48 @@ def _load_zip(file: IO[bytes], same_file: IO[bytes], size: int) -> Loaded:
     # Only the tensors' bytes are safe to read while they are still being verified.
     tensor_entries = [entry for entry in entries if "/data/" in entry.filename]
     _verify(archive, [entry for entry in entries if "/data/" not in entry.filename])
+    _refuse_other_archives(archive)
     with ThreadPoolExecutor(1) as pool:
         verification = pool.submit(_verify, archive, tensor_entries)
         contents = _unpickle(file)
         verification.result()
     return Loaded(contents, checksum)
+
+
+def _refuse_other_formats(first_bytes: bytes) -> None:
+    """Say what a healthy file of another kind is, so that nobody takes it for damaged."""
+    if first_bytes[8:10] == b'{"':
+        raise UnreadableArchive("is a safetensors file, not a checkpoint. Open it with safetensors.torch.load_file().")
+    if first_bytes.startswith(b"\x93NUMPY"):
+        raise UnreadableArchive("is a NumPy file, not a checkpoint. Open it with numpy.load().")
+    if first_bytes.startswith(b"version https://git-lfs"):
+        raise UnreadableArchive("is a Git LFS pointer, not the checkpoint itself. Fetch that with `git lfs pull`.")
+    _refuse_newer_pickle(first_bytes)
+
+
+def _refuse_other_archives(archive: zipfile.ZipFile) -> None:
+    names = {name.partition("/")[2] or name: name for name in archive.namelist()}  # Without the archive's own folder.
+    if "constants.pkl" in names:
+        raise UnreadableArchive(
+            "is a TorchScript program, and devshim never runs code from a file. If you trust the file, open it with "
+            "torch.jit.load(), and save its state_dict()."
+        )
+    if "archive_format" in names:
+        raise UnreadableArchive("is an exported program, not a checkpoint. If you trust it, use torch.export.load().")
+    if names and all(name.endswith(".npy") for name in names):
+        raise UnreadableArchive("is a NumPy archive, not a checkpoint. Open it with numpy.load().")
+    if "data.pkl" in names:
+        with archive.open(names["data.pkl"]) as data:
+            _refuse_newer_pickle(data.read(2))
+
+
+def _refuse_newer_pickle(first_bytes: bytes) -> None:
+    if first_bytes[:2] in (pickle.PROTO + b"\4", pickle.PROTO + b"\5"):
+        raise UnreadableArchive(
+            f"was written with pickle protocol {first_bytes[1]}, which torch can't read without letting the file run "
+            "code. If you trust the file, open it with torch.load(weights_only=False), or with pickle if that wrote "
+            "it, and save it again."
+        )
 
 
 def _header_checksum(file: IO[bytes], entries: list[zipfile.ZipInfo], end: int) -> int:

@@ -1,136 +1,287 @@
-"""Puts a checkpoint's contents into live objects: all of it, or nothing.
+"""Puts a checkpoint's contents into live objects: all of it on all ranks, or nothing.
 
-First the live nest and the saved one are walked together, which checks what can be checked and changes nothing. Then
-come the `load_state_dict()` calls that might still refuse, each with a backup to go back to. The changes that can't
-fail come last.
+The live nest and the saved one are first walked together. That checks what can be checked and changes nothing, and
+results in a list of changes (`changes.py`).
 """
 
 import copy
 import functools
 import operator
+from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-from .._ops.seed import Generators
+from .._ops import seed
+from .._runtime import Call, RankContext
+from .._runtime.loaders import SavedLoader
 from .._utils import pytree
+from .._utils.arrays import get_numpy, is_array
 from .._utils.errors import CheckpointError
-from .fit import DoesNotFit, check_keys, check_tensor, describe, fit_module, fit_optimizer
-from .state_dicts import is_stateful
+from .._utils.frames import warn
+from .._utils.text import counted
+from .._utils.versions import check_state_header
+from .changes import Changes, RiskyLoad, Undo
+from .fit import DoesNotFit, check_keys, describe
+from .outcomes import first_error
+from .per_rank import KIND as PER_RANK_KIND
+from .per_rank import STATE_VERSION as PER_RANK_VERSION
+from .per_rank import PerRank
+from .plain import (
+    PLAIN_COLLECTIONS,
+    as_kind_of,
+    entries_as_kind_of,
+    fields_of,
+    is_mutable_record,
+    items_as_kind_of,
+    plain_key,
+    with_fields,
+)
+from .reading import OpenedFile
+from .restore_module import plan_module
+from .restore_optimizer import plan_optimizer
+from .state_dicts import is_stateful, kind_of_state, stored_state
+from .walk import holds_live_object
+
+# Gives the value that takes the place of a live one, in the last stage. It is None where that was restored in place.
+_Replacement = Callable[[], Any] | None
+
+# The keys by which the result of a `state_dict()` is recognised, for objects that changing it doesn't restore.
+_COPIED_STATES = {
+    "optimizer": {"state", "param_groups"},
+    "scheduler": {"last_epoch", "_last_lr"},
+    "GradScaler": {"scale", "_growth_tracker"},
+}
 
 
-def restore(into: Any, saved: Any, file_path: str) -> None:
-    if not isinstance(into, Mapping | MutableSequence) and not _holds_live_object(into):
+def check_into(into: Any) -> None:
+    is_changeable = isinstance(into, Mapping | MutableSequence) or is_mutable_record(into) or is_array(into)
+    if into is not None and not is_changeable and not holds_live_object(into):
         raise TypeError(f"into is {into!r:.60}, which can't be changed in place. Pass a dict like the one saved.")
-    plan = _RestorePlan()
+
+
+def restore(context: RankContext, into: Any, file: OpenedFile, file_path: str) -> Any:
+    """Restore `into`, and return what `load` returns. All ranks must call this, even those whose `into` is None."""
+    changes = Changes(context, file)
+    result = [into]
+
+    def plan() -> None:
+        if replacement := _Planner(changes).plan(into, file.contents, "into", is_root=True):
+            changes.safe_changes.append(lambda: operator.setitem(result, 0, replacement()))
+        changes.targets.check()
+
+    def load_what_may_refuse() -> None:
+        for message in changes.warnings if context.rank == 0 else ():
+            warn(message)
+        changes.allocate_meta_tensors()
+        changes.run(changes.risky_loads)
+
     try:
-        plan.add(into, saved, "into")
-        plan.apply()
-    except DoesNotFit as error:
-        raise CheckpointError(
-            f"{file_path} does not fit: {error}. Nothing was changed. "
-            "Build the objects as they were when saved, or leave that entry out of into."
-        ) from error.__cause__
+        for stage in (plan, load_what_may_refuse, lambda: changes.run(changes.last_loads)):
+            if error := first_error(context, Call("load(), restoring"), _try_stage(context, stage, file_path)):
+                raise error
+    except BaseException:
+        changes.undo()
+        raise
+    changes.finish()
+    return result[0]
 
 
-def _holds_live_object(obj: Any) -> bool:
-    """Whether it is, or holds, something that must be restored in place: a tensor or a stateful object."""
-    return any(is_stateful(leaf) or torch.is_tensor(leaf) for leaf in pytree.leaves(obj, is_stateful))
+def _try_stage(context: RankContext, stage: Callable[[], None], file_path: str) -> CheckpointError | None:
+    try:
+        stage()
+    except DoesNotFit as misfit:
+        where = f" on rank {context.rank}" if context.rank else ""
+        error = CheckpointError(f"{file_path} does not fit{where}: {misfit}. Nothing was changed. {misfit.hint}.")
+        error.__cause__ = misfit.__cause__
+        return error
+    return None
 
 
-class _RiskyLoad(NamedTuple):
-    """A call of `load_state_dict()` that may raise."""
+class _Planner:
+    def __init__(self, changes: Changes) -> None:
+        self._changes = changes
+        self._fetch_all = changes.file.fetch_all
 
-    path: str
-    target: Any
-    state: Any
-
-
-class _RestorePlan:
-    def __init__(self) -> None:
-        self._risky_loads: list[_RiskyLoad] = []
-        self._safe_changes: list[Callable[[], object]] = []
-
-    def add(self, live: Any, saved: Any, path: str) -> None:
-        """Plan to restore `live` in place."""
-        is_saved_sequence = isinstance(saved, list | tuple)
+    def plan(self, live: Any, saved: Any, path: str, is_root: bool = False) -> _Replacement:
+        """Plan to restore `live`: in place if something else may refer to it, and otherwise by replacing it."""
+        if isinstance(live, PerRank):
+            self._plan_own_part(live.state, saved, path)
+            return None
+        if kind_of_state(saved) == PER_RANK_KIND and not (is_root and live is None):
+            raise DoesNotFit(
+                f"the file has a value for each rank at {path}", hint="Put it in devshim.per_rank() here too"
+            )
         if isinstance(live, torch.Tensor):
-            check_tensor(live, saved, path)
-            self._safe_changes.append(functools.partial(live.copy_, saved))
-        elif is_stateful(live):
-            self._add_stateful(live, saved, path)
-        elif isinstance(live, Mapping):
-            check_keys(live.keys(), saved, path)
-            for key, value in live.items():
-                self._add_entry(live, key, value, saved[key], path)
-        elif isinstance(live, MutableSequence) and is_saved_sequence and not _holds_live_object(live):
-            # A list of plain values, such as a history of losses, may have any length.
-            self._safe_changes += [live.clear, functools.partial(live.extend, saved)]
-        elif isinstance(live, list | tuple) and is_saved_sequence and len(live) == len(saved):
-            for index, value in enumerate(live):
-                self._add_entry(live, index, value, saved[index], path)
-        else:
+            self._plan_tensor(live, saved, path)
+            return None
+        if is_stateful(live):
+            self._plan_stateful(live, saved, path)
+            return None
+        if is_array(live) and _can_fill(live, saved):
+            self._plan_tensor(torch.from_numpy(live), saved, path)
+            return None
+        if isinstance(saved, Mapping) and (isinstance(live, Mapping) or fields_of(live) is not None):
+            return self._plan_entries(live, saved, path, is_root)
+        if isinstance(live, MutableSequence | tuple | set) and type(saved) in PLAIN_COLLECTIONS:
+            return self._plan_items(live, saved, path, is_root)
+        if holds_live_object(live) or (is_root and live is not None):
             raise DoesNotFit(f"{path} is {describe(live)}, and the file has {describe(saved)}")
+        return lambda: as_kind_of(live, self._fetch_all(saved))
 
-    def _add_entry(self, parent: Any, key: Any, live: Any, saved: Any, parent_path: str) -> None:
-        """Plan to restore `parent[key]`: in place if something else may refer to it, and otherwise by replacing it."""
-        is_same_container = type(live) in (dict, list) and isinstance(saved, type(live))
-        if is_same_container and live == {}:  # The run fills this dict as it goes, so it gets all that was saved.
-            self._safe_changes.append(functools.partial(live.update, saved))
-        elif is_same_container or _holds_live_object(live):
-            self.add(live, saved, pytree.child_path(parent_path, key))
-        elif isinstance(parent, MutableMapping | MutableSequence):
-            self._safe_changes.append(lambda: operator.setitem(parent, key, saved))
+    def _plan_tensor(self, live: torch.Tensor, saved: Any, path: str) -> None:
+        self._changes.check_tensor(live, saved, path)
+        if live.is_meta:
+            raise DoesNotFit(f"{path} is on the meta device, outside any module", hint="Pass the module itself")
+        self._changes.fill_later(live, saved)
 
-    def _add_stateful(self, live: Any, saved: Any, path: str) -> None:
+    def _plan_own_part(self, live: Any, saved: Any, path: str) -> None:
+        context = self._changes.context
+        if kind_of_state(saved) != PER_RANK_KIND:
+            hint = "To give every rank that value, load it once without per_rank()"
+            raise DoesNotFit(f"{path} is per_rank, and the file has one value for all ranks", hint)
+        _check_header(saved, PER_RANK_KIND, PER_RANK_VERSION, path)
+        if len(saved["ranks"]) == context.world_size:
+            self.plan(live, saved["ranks"][context.rank], path, is_root=True)
+        else:
+            self._changes.warnings.append(
+                f"{path} is per_rank, and was saved by {counted(len(saved['ranks']), 'rank')}, but this run has "
+                f"{context.world_size}. It was left as it is. To restore it, resume on the same number of ranks."
+            )
+
+    def _plan_entries(self, live: Any, saved: Mapping[Any, Any], path: str, is_root: bool) -> _Replacement:
+        """Plan for a mapping, or for the fields of a record."""
+        fields = None if isinstance(live, Mapping) else fields_of(live)
+        entries = dict(live) if fields is None else fields
+        is_mutable = isinstance(live, MutableMapping) or is_mutable_record(live)
+        if owner := _owner_of_copied_state(entries):
+            self._changes.warnings.append(
+                f"{path} is a copy of the state of the {owner}, so load() leaves the {owner} as it is. "
+                f"Pass the {owner} itself, not its state_dict()."
+            )
+        # The run fills an empty dict, a Counter or a defaultdict as it goes, so these get all that was saved.
+        is_table = fields is None and type(live) is not dict and not is_root and not holds_live_object(live)
+        if is_mutable and (is_table or not entries):
+            if fields is None or hasattr(live, "__dict__"):
+                self._plan_refill(live if fields is None else vars(live), saved, path)
+            return None
+
+        check_keys(map(plain_key, entries), saved, path)
+        replacements = {}
+        for key, value in entries.items():
+            child_path = pytree.child_path(path, key if fields is None else pytree.AttributeKey(key))
+            if replacement := self.plan(value, saved[plain_key(key)], child_path):
+                replacements[key] = replacement
+        if is_mutable:
+            self._plan_assignments(live, replacements, operator.setitem if fields is None else setattr, saved, path)
+            return None
+        rebuild = with_fields if fields is not None else lambda old, new: type(old)({**old, **new})
+        return (lambda: rebuild(live, {key: get() for key, get in replacements.items()})) if replacements else None
+
+    def _plan_items(self, live: Any, saved: Any, path: str, is_root: bool) -> _Replacement:
+        """Plan for a list, a tuple, a deque or a set."""
+        # A list such as `[args, counts]`, passed as `into` itself, only carries objects that the program refers to.
+        is_carrier = is_root and len(live) == len(saved) and any(is_array(x) or is_mutable_record(x) for x in live)
+        if not (holds_live_object(live) or pytree.is_namedtuple(live) or is_carrier):
+            # A collection of plain values, such as a history of losses, may have any length.
+            if isinstance(live, deque) and live.maxlen is not None and len(saved) > live.maxlen:
+                raise DoesNotFit(f"{path} holds at most {live.maxlen} items, and the file has {describe(saved)}")
+            if isinstance(live, tuple | bytearray) or isinstance(live, set) != isinstance(saved, set):
+                return lambda: as_kind_of(live, self._fetch_all(saved))
+            self._plan_refill(live, saved, path)
+            return None
+        if isinstance(saved, set) or len(live) != len(saved):
+            raise DoesNotFit(f"{path} is {describe(live)}, and the file has {describe(saved)}")
+        planned = [self.plan(item, saved[index], pytree.child_path(path, index)) for index, item in enumerate(live)]
+        replacements = {index: replacement for index, replacement in enumerate(planned) if replacement}
+        if not isinstance(live, tuple):
+            self._plan_assignments(live, replacements, operator.setitem, saved, path)
+            return None
+        make = getattr(type(live), "_make", tuple)
+        return (lambda: make(get() if get else item for item, get in zip(live, planned))) if replacements else None
+
+    def _plan_assignments(
+        self,
+        live: Any,
+        replacements: Mapping[Any, Callable[[], Any]],
+        assign: Callable[..., None],
+        saved: Any,
+        path: str,
+    ) -> None:
+        def assign_all() -> None:
+            for key, replacement in replacements.items():
+                assign(live, key, replacement())
+
+        self._changes.targets.add_object(live, saved, path)
+        self._changes.safe_changes.append(assign_all)
+
+    def _plan_refill(self, live: Any, saved: Any, path: str) -> None:
+        def refill() -> None:
+            convert = entries_as_kind_of if isinstance(live, Mapping) else items_as_kind_of
+            contents = convert(live, self._fetch_all(saved))
+            live.clear()
+            if isinstance(live, MutableSequence):
+                live.extend(contents)
+            else:
+                live.update(contents)
+
+        self._changes.targets.add_object(live, saved, path)
+        self._changes.safe_changes.append(refill)
+
+    def _plan_stateful(self, live: Any, saved: Any, path: str) -> None:
+        changes = self._changes
         if not hasattr(live, "load_state_dict"):
             raise TypeError(f"{path} is a {type(live).__name__}, with no load_state_dict(). Add one, or leave it out.")
+        changes.targets.add_object(live, saved, path)
         if isinstance(live, nn.Module):
-            saved, cannot_fail = fit_module(live, saved, path)
-            if cannot_fail:  # That spares a backup, which would be a second copy of the model.
-                self._safe_changes.append(functools.partial(live.load_state_dict, saved))
-                return
+            plan_module(changes, live, saved, path)
         elif isinstance(live, torch.optim.Optimizer):
-            saved = fit_optimizer(live, saved, path)
-        elif isinstance(live, torch.optim.lr_scheduler.LRScheduler):  # It would accept any dict.
-            check_keys([key for key in live.state_dict() if not key.startswith("_")], saved, path)
+            plan_optimizer(changes, live, saved, path)
+        elif isinstance(live, seed.Generators):
+            # A backup would need every rank and the device. Nothing that may fail comes after them, so they need none.
+            _check_header(saved, "generators", seed.STATE_VERSION, path)
+            changes.last_loads.append(RiskyLoad(path, lambda: saved, lambda: lambda: None, live.load_state_dict))
+        elif isinstance(live, SavedLoader):
+            changes.last_loads.insert(0, self._load_with_backup(live, saved, path))
         elif isinstance(live, torch.amp.GradScaler) and saved == {}:  # It was disabled on the backend that saved it.
             return
-        self._risky_loads.append(_RiskyLoad(path, live, saved))
+        else:
+            if isinstance(live, torch.optim.lr_scheduler.LRScheduler):  # It would accept any dict.
+                check_keys([key for key in stored_state(live) if not key.startswith("_")], saved, path)
+            changes.risky_loads.append(self._load_with_backup(live, saved, path))
 
-    def apply(self) -> None:
-        backups = []
-        # A backup of the generators would need every rank and the device. They come last, and so need none.
-        for load in sorted(self._risky_loads, key=lambda load: isinstance(load.target, Generators)):
-            if not isinstance(load.target, Generators):
-                backups.append((load.target, _back_up(load.target)))
-            try:
-                _load_state(load.target, load.state)
-            except Exception as error:
-                for target, backup in reversed(backups):
-                    target.load_state_dict(backup)
-                reason = str(error) if isinstance(error, DoesNotFit | CheckpointError) else repr(error)
-                raise DoesNotFit(f"{load.path} refused its state: {reason.rstrip('.')}") from error
-        with torch.no_grad():
-            for change in self._safe_changes:
-                change()
+    def _load_with_backup(self, live: Any, saved: Any, path: str) -> RiskyLoad:
+        def back_up() -> Undo:
+            return functools.partial(live.load_state_dict, copy.deepcopy(live.state_dict()))
+
+        def load(state: Any) -> None:
+            # Its present state shows which values it expects as arrays, paths and so on.
+            live.load_state_dict(as_kind_of(live.state_dict(), state))
+
+        return RiskyLoad(path, lambda: self._fetch_all(saved), back_up, load)
 
 
-def _back_up(target: Any) -> Any:
-    if isinstance(target, torch.optim.Optimizer):  # Loading replaces its tensors, and never writes to them.
-        return target.state_dict()
-    return copy.deepcopy(target.state_dict())
+def _can_fill(array: Any, saved: Any) -> bool:
+    """Whether a NumPy array can take the saved values in place, and hold them exactly."""
+    if not isinstance(saved, torch.Tensor) or array.shape != saved.shape:
+        return False
+    is_shareable = array.flags.writeable and array.dtype.isnative and all(stride > 0 for stride in array.strides)
+    if not is_shareable or array.dtype.kind not in "biufc":
+        return False
+    saved_dtype = as_kind_of(array, torch.empty(0, dtype=saved.dtype, device="cpu")).dtype
+    return bool(get_numpy().can_cast(saved_dtype, array.dtype))
 
 
-def _load_state(target: Any, state: Any) -> None:
-    if not isinstance(target, torch.optim.Optimizer):
-        target.load_state_dict(state)
-        return
-    # Another kind of optimizer's state loads without an error, but lacks some options, such as Adam's `betas`.
-    options_by_group = [target.defaults.keys() & group for group in target.param_groups]
-    target.load_state_dict(state)
-    # This is checked afterwards, because loading fills in the options that files from an older torch lack.
-    for options, group in zip(options_by_group, target.param_groups):
-        check_keys(options, group, f"the {type(target).__name__}'s parameter group")
+def _owner_of_copied_state(entries: dict[Any, Any]) -> str | None:
+    if (kind := kind_of_state(entries)) in ("loader", "generators"):
+        return kind
+    return next((owner for owner, keys in _COPIED_STATES.items() if keys <= entries.keys()), None)
+
+
+def _check_header(saved: Any, kind: str, newest_version: int, path: str) -> None:
+    try:
+        check_state_header(saved, kind, newest_version)
+    except CheckpointError as error:
+        raise DoesNotFit(f"{path} refused its state: {str(error).rstrip('.')}") from None

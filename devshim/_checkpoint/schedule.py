@@ -1,19 +1,24 @@
-"""Decides when a `save(every=)` is due."""
+"""Decides when a `save(every=)` is due. Only rank 0 keeps the clocks.
 
-import dataclasses
+Each path has a clock. A new path takes over the time of the names that it seems to follow, so a name that changes on
+every call is still written. Two paths that are used side by side keep their own clocks, so neither starves the other.
+"""
+
+import re
 import time
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
 
-from .._runtime import Call, RankContext
 from .._runtime.hooks import TOOL_HOOKS
-from .._runtime.loaders import SavedLoader, is_in_last_batch
-from .._utils import pytree
+from .._utils.frames import user_line
 from .state_dicts import is_stateful
 
+_NUMBER = re.compile(r"\d+")
+# A name that changes on every call would otherwise use up memory without end.
+_MAX_CLOCKS = 4096
 
-@dataclasses.dataclass
-class SaveTimer:
-    """The clock of one checkpoint."""
 
+class Clock(NamedTuple):
     started_at: float
     # A write was due in a pass's last batch. It waits for one call only, since a pass may have just one batch.
     was_postponed: bool = False
@@ -25,23 +30,40 @@ class SaveTimer:
             return TOOL_HOOKS.is_save_due(path)
         return time.monotonic() - self.started_at >= interval
 
-    def restart(self) -> None:
-        self.started_at = time.monotonic()
-        self.was_postponed = False
 
-
-@dataclasses.dataclass
 class SaveSchedule:
-    """One rank's timers."""
+    def __init__(self) -> None:
+        self._clocks: dict[Hashable, Clock] = {}  # By path and by series, with the least recently set one first.
 
-    timers: dict[str, SaveTimer] = dataclasses.field(default_factory=dict)
+    def clock_for(self, path: str, obj: object) -> Clock:
+        if path in self._clocks:
+            return self._clocks[path]
+        series = _series_of(path, obj)
+        clock = next((self._clocks[key] for key in series if key in self._clocks), Clock(time.monotonic()))
+        for key in (path, *series):
+            self._set(key, self._clocks.get(key, clock))
+        return clock
 
-    def timer_for(self, path: str) -> SaveTimer:
-        return self.timers.setdefault(path, SaveTimer(time.monotonic()))
+    def restart(self, path: str, obj: object) -> None:
+        for key in (path, *_series_of(path, obj)):
+            self._set(key, Clock(time.monotonic()))
+
+    def postpone(self, path: str, obj: object) -> None:
+        clock = self.clock_for(path, obj)._replace(was_postponed=True)
+        for key in (path, *_series_of(path, obj)):
+            self._set(key, clock)
+
+    def _set(self, key: Hashable, clock: Clock) -> None:
+        self._clocks.pop(key, None)
+        self._clocks[key] = clock
+        if len(self._clocks) > _MAX_CLOCKS:
+            del self._clocks[next(iter(self._clocks))]
 
 
-def any_loader_in_last_batch(context: RankContext, obj: object) -> bool:
-    """Whether `obj`, if it were saved now, would resume as an empty pass on some rank."""
-    loaders = [leaf for leaf in pytree.leaves(obj, is_stateful) if isinstance(leaf, SavedLoader)]
-    is_last_here = any(is_in_last_batch(loader) for loader in loaders)
-    return context.channel.all_reduce(Call("save(), at its loaders' positions"), is_last_here, any)
+def _series_of(path: str, obj: object) -> list[Hashable]:
+    """Return keys for the series of names that `path` may belong to, from the surest to the loosest."""
+    pattern = _NUMBER.sub("0", path)
+    line = user_line()
+    # One line may save several models in a loop, to names that differ only in their numbers.
+    owners = tuple(id(value) for value in (obj.values() if isinstance(obj, Mapping) else [obj]) if is_stateful(value))
+    return [("all", pattern, line, owners), ("pattern", pattern), ("objects", line, owners), ("line", line)]

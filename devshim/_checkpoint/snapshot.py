@@ -1,146 +1,187 @@
-"""Turns the user's objects into what `torch.load(weights_only=True)` opens on any machine."""
+"""Walks the object that is being saved, and copies it into plain containers. Its tensors stay where they are."""
 
-import functools
-import os
-import pickle
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections import OrderedDict, deque
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from .._backends import Backend
+from .._backends.sharding import is_spread
+from .._runtime import RankContext
 from .._runtime.loaders import SavedLoader, state_dict_of_all_ranks
-from .._utils import compat, pytree
-from .._utils.arrays import is_array, is_numpy_scalar
+from .._utils import pytree
 from .._utils.errors import CheckpointError
 from .._utils.tensors import is_sharded
-from .state_dicts import get_metadata, is_stateful, rename_keys, set_metadata, strip_wrappers
+from .per_rank import PerRank, stored_form
+from .plain import PLAIN_COLLECTIONS, PLAIN_MAPPINGS, NoPlainForm, fields_of, plain_leaf
+from .state_dicts import (
+    get_metadata,
+    is_partitioned_optimizer,
+    is_stateful,
+    kind_of_state,
+    set_metadata,
+    stored_state,
+    strip_wrappers,
+)
 
-# The types that `weights_only` loading accepts, besides tensors. It refuses their subclasses.
-_PYTHON_VALUES = {type(None), bool, int, float, complex, str, bytes, bytearray}
-_TORCH_VALUES = {torch.Size, torch.dtype, torch.device, torch.layout, torch.qscheme}
-_MAPPINGS = {dict, OrderedDict, Counter}
-_COLLECTIONS = {list, tuple, set}
-
-
-class _StateDict:
-    """Marks what a `state_dict()` returned. The user didn't choose its mappings, so any kind is stored as a dict."""
-
-    def __init__(self, owner: Any) -> None:
-        self.value = state_dict_of_all_ranks(owner) if isinstance(owner, SavedLoader) else owner.state_dict()
-        if isinstance(owner, nn.Module):
-            self.value = rename_keys(self.value, functools.partial(strip_wrappers, owner))
+_RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
-def collect_states(obj: Any) -> Any:
-    """Return `obj` with each object that has a `state_dict()` replaced by that."""
-    try:
-        return pytree.map_leaves(lambda leaf: _StateDict(leaf) if is_stateful(leaf) else leaf, obj, is_stateful)
-    except pytree.TooDeepError as error:
-        raise CheckpointError(f"{error} Nothing was written.") from None
+class Leaf(NamedTuple):
+    """A value that should be the same on all ranks."""
+
+    path: str
+    entry: str  # The path of the top-level entry that holds it.
+    value: Any
 
 
-def to_storable(states: Any, backend: Backend) -> Any:
-    """Return the result of `collect_states` as plain values and CPU tensors, or raise a `CheckpointError`."""
-    device_tensors: dict[int, torch.Tensor] = {}  # Both are keyed by the id of the tensor on the device.
-    cpu_copies: dict[int, torch.Tensor] = {}
+class OwnPart(NamedTuple):
+    """A part that `per_rank` marked."""
 
-    def collect(tensor: torch.Tensor) -> torch.Tensor:
-        if not (tensor.is_cpu or tensor.is_meta):
-            device_tensors[id(tensor)] = tensor
-        return tensor
-
-    def to_cpu(tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) in cpu_copies:
-            return cpu_copies[id(tensor)]
-        # `torch.save` would store a tensor's Python attributes too, and they could be anything.
-        return tensor if tensor.is_leaf and not vars(tensor) else tensor.detach()
-
-    # The first walk refuses what can't be stored, and finds the device's tensors, which then come in one transfer.
-    _PlainCopier(collect).copy(states, "obj")
-    if device_tensors:
-        cpu_copies.update(zip(device_tensors, _download_keeping_ties(list(device_tensors.values()), backend)))
-    return _PlainCopier(to_cpu).copy(states, "obj")
+    value: Any  # This rank's.
+    values_by_rank: list[Any]  # The list in the snapshot's contents, which rank 0 has yet to fill.
 
 
-def _download_keeping_ties(tensors: list[torch.Tensor], backend: Backend) -> list[torch.Tensor]:
-    """Tied weights, which a state dict holds as separate objects, become one CPU tensor and are stored once."""
-    cpu_copies = backend.download(tensors)
-    first_copies: dict[object, torch.Tensor] = {}
-    for index, (tensor, cpu_copy) in enumerate(zip(tensors, cpu_copies)):
-        if tensor.layout is torch.strided:
-            first_copy = first_copies.setdefault((compat.storage_id(tensor), tensor.shape, tensor.dtype), cpu_copy)
-            # XLA reports the same storage, offset and strides for different views, so the values decide.
-            if first_copy is not cpu_copy and torch.equal(first_copy, cpu_copy):
-                cpu_copies[index] = first_copy
-    return cpu_copies
+class _Place(NamedTuple):
+    """Where the walk is."""
+
+    path: str = "obj"
+    entry: str = "obj"
+    depth: int = 0
+    in_state_dict: bool = False
+    in_per_rank: bool = False
+    is_compared: bool = True
+
+    def child(self, key: object) -> "_Place":
+        path = pytree.child_path(self.path, key)
+        return _Place(path, self.entry if self.depth else path, self.depth + 1, *self[3:])
+
+    def aside(self, description: str) -> "_Place":
+        return self._replace(path=f"{description} of {self.path}", depth=self.depth + 1, is_compared=False)
 
 
-class _PlainCopier:
-    """Copies a nest into the types that `weights_only` loading accepts, with `convert_tensor` applied to tensors.
+class Snapshot:
+    """One rank's view of what is being saved. All ranks must build one, since a `state_dict()` may be collective.
 
-    `pytree.map_leaves` won't do here, because it keeps each container's type and doesn't look at keys.
+    For the same reason, the walk goes on after a value that can't be stored, and leaves the error in `refusal`.
     """
 
-    def __init__(self, convert_tensor: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        self._convert_tensor = convert_tensor
+    def __init__(self, context: RankContext, obj: object) -> None:
+        self._context = context
+        self.refusal: CheckpointError | None = None
+        self.leaves: list[Leaf] = []
+        self.own_parts: dict[str, OwnPart] = {}  # By path.
+        self.spread_tensors: dict[str, torch.Tensor] = {}  # By path.
+        self.contents = self._copy(obj, _Place())
 
-    def copy(self, value: Any, path: str, in_state_dict: bool = False, depth: int = 0) -> Any:
-        cls = type(value)
-        if depth > pytree.MAX_DEPTH:
-            raise _refusal(f"{path:.80}", "part of a cycle, or nested too deep", "Store a flatter nest")
-        if cls is _StateDict:
-            return self.copy(value.value, path, in_state_dict=True, depth=depth)
-        if isinstance(value, torch.Tensor) and is_sharded(value):
-            raise _refusal(path, "sharded over the ranks", "Save it with torch.distributed.checkpoint")
-        if cls is torch.Tensor or cls is nn.Parameter:
-            return self._convert_tensor(value)
-        if cls in _MAPPINGS or (in_state_dict and isinstance(value, Mapping)):
-            return self._copy_mapping(value, path, in_state_dict, depth + 1)
-        if cls in _COLLECTIONS:
-            return cls(
-                self.copy(item, pytree.child_path(path, index), in_state_dict, depth + 1)
-                for index, item in enumerate(value)
-            )
-        return _plain_value(value, path)
+    def _copy(self, value: Any, place: _Place) -> Any:
+        if place.depth > pytree.MAX_DEPTH:
+            raise _refusal(f"{place.path:.80}", "part of a cycle, or nested too deep", "Store a flatter nest")
+        try:
+            return self._copy_or_refuse(value, place)
+        except NoPlainForm as error:
+            if self.refusal is None and (self._context.rank == 0 or place.in_per_rank):
+                self.refusal = _refusal(place.path, error.description, error.hint)
+            return self._add_leaf(error.description, place)
 
-    def _copy_mapping(self, mapping: Mapping[Any, Any], path: str, in_state_dict: bool, depth: int) -> Any:
-        copied: Any = type(mapping)() if type(mapping) in _MAPPINGS else {}
+    def _copy_or_refuse(self, value: Any, place: _Place) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._add_tensor(value, place)
+        if isinstance(value, PerRank):
+            return self._add_own_part(value.state, place)
+        if is_stateful(value) and not place.in_state_dict:
+            return self._copy_state(value, place._replace(in_state_dict=True))
+        if isinstance(value, Mapping):
+            return self._copy_mapping(value, place)
+        if (fields := fields_of(value)) is not None:
+            return {name: self._copy(item, place.child(pytree.AttributeKey(name))) for name, item in fields.items()}
+        if type(value) in (set, frozenset):
+            members = {self._copy_key(member, place.aside("A member")) for member in value}
+            self._add_leaf(sorted(map(repr, members)), place)  # Each process has its own order.
+            return members
+        if type(value) in PLAIN_COLLECTIONS or isinstance(value, deque):
+            items = [self._copy(item, place.child(index)) for index, item in enumerate(value)]
+            return tuple(items) if type(value) is tuple else items
+        return self._add_leaf(plain_leaf(value), place)
+
+    def _add_leaf(self, value: Any, place: _Place) -> Any:
+        if place.is_compared:
+            self.leaves.append(Leaf(place.path, place.entry, value))
+        return value
+
+    def _add_tensor(self, tensor: torch.Tensor, place: _Place) -> Any:
+        if is_spread(tensor):
+            if place.in_per_rank and self._context.world_size > 1:
+                raise NoPlainForm("a sharded tensor inside per_rank()", "Take it out of per_rank()")
+            if self._context.world_size < self._context.outside_solo.world_size:
+                raise NoPlainForm("sharded over ranks that solo() leaves out", "Call save() on every rank")
+            self.spread_tensors[place.path] = tensor
+            return tensor
+        if is_sharded(tensor):
+            raise NoPlainForm("a parameter of the first version of FSDP", "Save it with torch.distributed.checkpoint")
+        return self._add_leaf(tensor if type(tensor) in (torch.Tensor, nn.Parameter) else plain_leaf(tensor), place)
+
+    def _add_own_part(self, state: Any, place: _Place) -> Any:
+        if place.in_per_rank or place.in_state_dict:
+            outer = "another per_rank()" if place.in_per_rank else "a state_dict()"
+            raise NoPlainForm(f"a per_rank() inside {outer}", "Mark only the outer object")
+        part = OwnPart(self._copy(state, place._replace(in_per_rank=True, is_compared=False)), [])
+        self.own_parts[place.path] = part
+        return stored_form(part.values_by_rank)
+
+    def _copy_state(self, owner: Any, place: _Place) -> Any:
+        if isinstance(owner, SavedLoader):
+            return self._copy(state_dict_of_all_ranks(owner), place)
+        if is_partitioned_optimizer(owner):
+            if self._context.world_size == self._context.outside_solo.world_size:
+                owner.consolidate_state_dict(to=0)
+            state = owner.state_dict() if self._context.rank == 0 else None
+            return self._copy(state, place._replace(is_compared=False))
+        if isinstance(owner, nn.Module):
+            return self._copy_mapping(stored_state(owner), place, _buffers_that_ddp_overwrites(owner))
+        return self._copy(stored_state(owner), place)
+
+    def _copy_mapping(self, mapping: Mapping[Any, Any], place: _Place, may_differ: frozenset[str] = frozenset()) -> Any:
+        if kind_of_state(mapping) in ("loader", "generators"):
+            place = place._replace(is_compared=False)
+        copied: Any = type(mapping)() if type(mapping) in PLAIN_MAPPINGS else {}
+        key_place = place.aside("A key")
         for key, item in mapping.items():
-            copied_item = self.copy(item, pytree.child_path(path, key), in_state_dict, depth)
-            copied[self.copy(key, f"A key of {path}", in_state_dict, depth)] = copied_item
+            child = place.child(key)
+            if key in may_differ or _is_running_statistic(key, mapping):
+                child = child._replace(is_compared=False)
+            copied[self._copy_key(key, key_place)] = self._copy(item, child)
         if type(mapping) is OrderedDict and (metadata := get_metadata(mapping)) is not None:
-            set_metadata(copied, self.copy(metadata, f"The metadata of {path}", in_state_dict, depth))
+            set_metadata(copied, self._copy(metadata, place.aside("The metadata")))
+        return copied
+
+    def _copy_key(self, key: Any, place: _Place) -> Any:
+        """Copy a key or a set's member, which must stay hashable."""
+        if isinstance(key, tuple):
+            return tuple(self._copy_key(item, place) for item in key)
+        copied = self._copy(key, place)
+        if isinstance(copied, dict | list | set):
+            raise NoPlainForm(f"a container with a {type(key).__name__} as a key", "Use strings, numbers or tuples")
         return copied
 
 
-def _plain_value(value: Any, path: str) -> Any:
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, torch.torch_version.TorchVersion):
-        return str.__str__(value)
-    if is_numpy_scalar(value) and type(value.item()) in _PYTHON_VALUES:
-        value = value.item()
-    # These two are pickled with instructions that `weights_only` loading refuses.
-    if type(value) is int and pickle.dumps(value, protocol=2)[2:3] == pickle.LONG4:
-        raise _refusal(path, "an integer of more than 2,039 bits", "Store it as a string")
-    if type(value) is bytes and not value:
-        raise _refusal(path, "empty bytes", "Store None or a bytearray")
-    if type(value) in _PYTHON_VALUES or type(value) in _TORCH_VALUES:
-        return value
-    raise _refusal(path, f"a {type(value).__name__}", _hint_for(value))
+def _is_running_statistic(key: object, state: Mapping[Any, Any]) -> bool:
+    """Training never reads a normalisation layer's running statistics, so a correct program may let them differ."""
+    if not isinstance(key, str) or not key.endswith(_RUNNING_STATISTICS):
+        return False
+    layer, dot, _ = key.rpartition(".")
+    return all(layer + dot + name in state for name in _RUNNING_STATISTICS)
 
 
-def _hint_for(value: object) -> str:
-    if is_array(value):
-        return "Store torch.from_numpy(array), or array.tolist()"
-    if isinstance(value, torch.Tensor):
-        return "Store its .as_subclass(torch.Tensor)"
-    if pytree.as_node(value) is not None:
-        return "Store its contents as a dict, list, tuple or set"
-    return "Store tensors, numbers, strings, lists and dicts, or give its class state_dict() and load_state_dict()"
+def _buffers_that_ddp_overwrites(module: nn.Module) -> frozenset[str]:
+    """Return the keys of the buffers that get rank 0's value at the next forward pass anyway."""
+    return frozenset(
+        strip_wrappers(module, key)
+        for name, submodule in module.named_modules()
+        if isinstance(submodule, nn.parallel.DistributedDataParallel) and submodule.broadcast_buffers
+        for key, _ in submodule.named_buffers(prefix=name)
+    )
 
 
 def _refusal(path: str, description: str, hint: str) -> CheckpointError:

@@ -22,7 +22,7 @@ def normalize_path(path: Any) -> str:
     text = os.fsdecode(path).removeprefix("file://")
     if not os.path.basename(text).strip():
         raise ValueError(f"path is {text!r}, which names no file. Pass one such as 'runs/last.pt'.")
-    if _is_url(text):
+    if is_url(text):
         return text
     if remote.is_collapsed_url(text):
         raise ValueError(
@@ -34,7 +34,7 @@ def normalize_path(path: Any) -> str:
 
 def write(contents: Any, path: str) -> None:
     try:
-        if _is_url(path):
+        if is_url(path):
             with tempfile.NamedTemporaryFile() as local_file:
                 archive.dump(contents, local_file.file)
                 remote.upload(local_file.name, path)
@@ -67,13 +67,13 @@ def read(path: str) -> archive.Loaded:
         raise CheckpointError(f"Can't read {path}: {error.strerror or error}. Pass a file that you may read.") from None
 
 
-def _is_url(path: str) -> bool:
+def is_url(path: str) -> bool:
     return "://" in path
 
 
 @contextlib.contextmanager
 def _local_copy(path: str) -> Iterator[str]:
-    if not _is_url(path):
+    if not is_url(path):
         yield path
         return
     with tempfile.TemporaryDirectory() as folder:

@@ -37,6 +37,11 @@ def run_exit_handlers() -> None:
     atexit._run_exitfuncs()
 
 
+def call_before_threads_shut_down(function: Callable[[], None]) -> None:
+    """Like `atexit.register`, but early enough that thread pools, which file systems' drivers use, still take work."""
+    threading._register_atexit(function)  # type: ignore[attr-defined]
+
+
 def set_multiprocessing_folder(folder: str) -> None:
     """Make multiprocessing put its sockets in `folder`. Setting TMPDIR would move the user's temporary files too."""
     multiprocessing.current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]
@@ -192,7 +197,7 @@ COMPILED_MODULE_ATTRIBUTE = "_orig_mod"
 
 def child_module(module: nn.Module, name: str) -> nn.Module | None:
     """Return the direct child of this name. `getattr` would also find what a wrapper forwards to."""
-    return module._modules.get(name)
+    return module._modules[name] if name in module._modules else None  # noqa: SIM401  TorchScript's has no `get`.
 
 
 def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
@@ -204,6 +209,15 @@ def customizes_loading(module: nn.Module) -> bool:
     """Whether the module runs code of its own when a state dict is loaded. Its hooks have no getter."""
     overrides_loading = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
     return overrides_loading or bool(module._load_state_dict_pre_hooks)
+
+
+def loads_with_foreign_code(module: nn.Module) -> bool:
+    """Whether loading a state dict runs a hook, or an override from outside `torch.nn`, in this module itself."""
+    if not type(module)._load_from_state_dict.__module__.startswith("torch.nn."):
+        return True
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin):  # Its hook only gives its parameters a shape.
+        return False
+    return bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
 
 
 # The attribute in which a module's state dict holds each submodule's version, which `load_state_dict` reads.

@@ -13,7 +13,7 @@ import torch
 
 import devshim
 
-from support.worlds import World, on, pairs
+from support.worlds import World, on, pairs, python, script
 
 
 @pairs
@@ -83,3 +83,43 @@ def test_a_kill_in_a_write_leaves_the_old_file_and_the_next_save_cleans_up(tmp_p
     assert (devshim.load(tmp_path / "x.pt"), len(os.listdir(tmp_path))) == ({"step": 1}, 2)
     devshim.save(0, tmp_path / "x.pt")
     assert os.listdir(tmp_path) == ["x.pt"]
+
+
+@on("cpu2")
+@pytest.mark.parametrize("next_call", ["save", "save that is not due", "load"])
+def test_a_full_disk_in_the_background_raises_on_every_rank(ranks, tmp_path, next_call):
+    def work(rank, path):
+        devshim.save({"step": 1}, path)
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        with contextlib.ExitStack() as stack:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+            stack.callback(resource.setrlimit, resource.RLIMIT_FSIZE, limits)
+            devshim.save({"step": 2, "payload": torch.ones(100_000)}, path, wait=False)
+            if next_call == "load":
+                devshim.load(path)
+            while not devshim.save({"step": 3}, path, every=None if next_call == "save" else 1e9):
+                pass
+
+    message = ranks.errors(devshim.CheckpointError, work, tmp_path / "x.pt")
+    assert "save(wait=False) failed" in message and "Free some space" in message
+    assert ranks.run(lambda _: devshim.load(tmp_path / "x.pt")) == [{"step": 1}] * 2
+    assert os.listdir(tmp_path) == ["x.pt"]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_end_of_a_program_waits_for_the_write_and_reports_it(tmp_path, fails):
+    code = f"""
+        import atexit, resource, time, torch, devshim
+        from devshim._checkpoint import storage
+
+        devshim.save(torch.zeros(1), "x.pt")
+        write = storage.write
+        storage.write = lambda *arguments: time.sleep(0.3) or write(*arguments)
+        if {fails}:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        atexit.register(print, "cleaned up")
+        devshim.save(torch.zeros(100_000), "x.pt", wait=False)
+    """
+    result = python(script(tmp_path, code), cwd=tmp_path, env={"PYTHONPATH": str(Path(devshim.__file__).parents[1])})
+    assert (result.returncode, "Free some space" in result.stderr, result.stdout) == (fails, fails, "cleaned up\n")
+    assert len(devshim.load(tmp_path / "x.pt")) == (1 if fails else 100_000)

@@ -1,6 +1,5 @@
 import collections
 import copy
-import dataclasses
 import inspect
 import os
 from pathlib import Path
@@ -70,12 +69,9 @@ def test_numpy_scalars_paths_and_versions_become_plain(tmp_path):
     assert_same(devshim.load(tmp_path / "x.pt"), {1: 0.5, "p": "a/b", "v": f"{torch.__version__}"[:]})
 
 
-Point = collections.namedtuple("Point", "x")
-
-
 @pytest.mark.parametrize(
     "value",
-    [np.ones(2), print, Point(1), dataclasses.make_dataclass("C", [])(), collections.defaultdict(int), b"", 2**3000],
+    [np.array([None]), np.ma.array([1]), np.zeros(1, "M8[s]"), print, object(), b"", 2**3000],
     ids=lambda value: type(value).__name__,
 )
 def test_what_plain_torch_could_not_open_is_named_and_nothing_is_written(tmp_path, value):

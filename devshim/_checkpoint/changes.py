@@ -1,0 +1,97 @@
+"""The changes that a `load` is going to make, in an order that lets it make all of them or none.
+
+1. Tensors on the `meta` device get memory.
+2. Each `load_state_dict()` that might refuse is called, with a way to undo it.
+3. Loaders and generators are restored. Going back would cost them their place, so they wait for the others.
+4. The changes that can't fail are made. Most of the data is copied here, with no backup.
+
+The ranks agree before the first stage, and after the second and the third.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .._backends.sharding import is_spread, spread_like
+from .._runtime import RankContext
+from .._utils.errors import CheckpointError
+from .fit import DoesNotFit, check_tensor, check_writable
+from .reading import OpenedFile
+from .shared_targets import SharedTargets
+
+Undo = Callable[[], object]
+
+
+class RiskyLoad(NamedTuple):
+    """A call of `load_state_dict()` that may raise."""
+
+    path: str
+    get_state: Callable[[], Any]  # It may fetch tensors from another rank, so every rank calls it.
+    back_up: Callable[[], Undo]
+    load: Callable[[Any], object]
+
+
+class Changes:
+    def __init__(self, context: RankContext, file: OpenedFile) -> None:
+        self.context = context
+        self.file = file
+        self.targets = SharedTargets(is_lazy_device=context.backend.is_lazy)
+        self.warnings: list[str] = []
+        self.risky_loads: list[RiskyLoad] = []
+        self.last_loads: list[RiskyLoad] = []
+        self.safe_changes: list[Callable[[], object]] = []
+        self._meta_tensors: dict[int, tuple[torch.Tensor, torch.device]] = {}  # By id, with the device to put it on.
+        self._undo_stack = contextlib.ExitStack()
+
+    def check_tensor(self, live: torch.Tensor, saved: Any, path: str) -> None:
+        """Check that `saved` can be copied into `live`, and remember that it will be."""
+        check_tensor(live, saved, path, is_remote=self.file.is_remote(saved))
+        check_writable(live, path)
+        self.targets.add_tensor(live, saved, path)
+
+    def fill_later(self, live: torch.Tensor, saved: torch.Tensor) -> None:
+        """Copy `saved` into `live` in the last stage."""
+        self.safe_changes.append(lambda: live.copy_(self.values_for(live, saved)))
+
+    def values_for(self, live: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
+        """Return the values of `saved`, spread over the devices if `live` is."""
+        whole = self.file.fetch(saved)
+        return spread_like(whole.detach().to(live.dtype), live) if is_spread(live) else whole
+
+    def allocate_first(self, tensor: torch.Tensor, device: torch.device) -> None:
+        """Give a `meta` tensor memory in the first stage. It stays the same object, so an optimizer still has it."""
+        self._meta_tensors[id(tensor)] = (tensor, device)
+
+    def allocate_meta_tensors(self) -> None:
+        for tensor, device in self._meta_tensors.values():
+            allocated = torch.empty_like(tensor, device=device).requires_grad_(tensor.requires_grad)
+            if isinstance(tensor, nn.Parameter):
+                allocated = nn.Parameter(allocated, tensor.requires_grad)
+            vars(allocated).update(vars(tensor))
+            torch.utils.swap_tensors(tensor, allocated)
+            self._undo_stack.callback(torch.utils.swap_tensors, tensor, allocated)
+
+    def run(self, loads: list[RiskyLoad]) -> None:
+        """Make these calls, until one raises `DoesNotFit`. All ranks must call this."""
+        states = [load.get_state() for load in loads]  # No rank may stop while the others still fetch.
+        for load, state in zip(loads, states):
+            try:
+                self._undo_stack.callback(load.back_up())
+                load.load(state)
+            except DoesNotFit:
+                raise
+            except Exception as error:
+                reason = str(error) if isinstance(error, CheckpointError) else repr(error)
+                raise DoesNotFit(f"{load.path} refused its state: {reason.rstrip('.')}") from error
+
+    def undo(self) -> None:
+        self._undo_stack.close()
+
+    def finish(self) -> None:
+        self._undo_stack.pop_all()  # This frees the backups.
+        with torch.no_grad():
+            for change in self.safe_changes:
+                change()

@@ -1,0 +1,76 @@
+"""Plans how an optimizer gets its saved state."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from .._backends.sharding import is_spread
+from .changes import Changes, RiskyLoad, Undo
+from .fit import DoesNotFit, check_keys, fit_optimizer
+from .state_dicts import is_partitioned_optimizer
+
+
+def plan_optimizer(changes: Changes, optimizer: Optimizer, saved: Any, path: str) -> None:
+    fitted = fit_optimizer(optimizer, saved, path)
+    parameters = {
+        number: parameter
+        for live_group, saved_group in zip(optimizer.param_groups, fitted["param_groups"])
+        for parameter, number in zip(live_group["params"], saved_group["params"])
+    }
+
+    def get_state() -> Any:
+        state = changes.file.fetch_all({key: value for key, value in fitted.items() if key != "state"})
+        state["state"] = {}
+        for number, entries in fitted["state"].items():
+            if number in parameters and is_spread(parameters[number]):
+                spread = functools.partial(_spread_entry, changes, optimizer, parameters[number])
+                state["state"][number] = {key: spread(key, value) for key, value in entries.items()}
+            else:
+                state["state"][number] = changes.file.fetch_all(entries)
+        return state
+
+    def load(state: Any) -> None:
+        if any(parameter.is_meta for parameter in parameters.values()):  # torch would move the state there too.
+            raise DoesNotFit(f"{path} has parameters on the meta device", hint="Put their model in into as well")
+        _load(optimizer, state, path)
+
+    changes.risky_loads.append(RiskyLoad(path, get_state, lambda: _back_up(optimizer), load))
+
+
+def _spread_entry(changes: Changes, optimizer: Optimizer, parameter: torch.Tensor, key: str, saved: Any) -> Any:
+    """Return one entry of a sharded parameter's state, spread as the optimizer itself would have made it."""
+    if not isinstance(saved, torch.Tensor) or saved.ndim == 0:
+        return changes.file.fetch_all(saved)
+    current = optimizer.state.get(parameter, {}).get(key)
+    if isinstance(current, torch.Tensor) and is_spread(current) and current.shape == saved.shape:
+        # torch's own loading keeps such a tensor. Filling it at the end avoids holding the state twice.
+        if type(optimizer).load_state_dict is Optimizer.load_state_dict and current.dtype == parameter.dtype:
+            changes.fill_later(current, saved)
+            return current
+        return changes.values_for(current, saved)
+    like = parameter.detach() if saved.shape == parameter.shape else parameter.new_empty(saved.shape)
+    return changes.values_for(like.to(saved.dtype), saved)
+
+
+def _back_up(optimizer: Any) -> Undo:
+    """Loading replaces an optimizer's tensors and never writes to them, so they need no copy."""
+    if not is_partitioned_optimizer(optimizer):
+        return functools.partial(optimizer.load_state_dict, optimizer.state_dict())
+    groups, local_state = [dict(group) for group in optimizer.param_groups], optimizer.optim.state_dict()
+
+    def undo() -> None:  # Its own `state_dict()` would need every rank.
+        optimizer.param_groups = groups
+        optimizer.optim.load_state_dict(local_state)
+
+    return undo
+
+
+def _load(optimizer: Optimizer, state: Any, path: str) -> None:
+    # Another kind of optimizer's state loads without an error, but lacks some options, such as Adam's `betas`.
+    options_by_group = [optimizer.defaults.keys() & group for group in optimizer.param_groups]
+    optimizer.load_state_dict(state)
+    # This is checked afterwards, because loading fills in the options that files from an older torch lack.
+    for options, group in zip(options_by_group, optimizer.param_groups):
+        check_keys(options, group, f"the parameter group of {path}, of type {type(optimizer).__name__},")

@@ -1,0 +1,166 @@
+"""`save`. All ranks call it, and all get the same outcome."""
+
+import enum
+import os
+import signal
+import sys
+from typing import Any
+
+from .._runtime import Call, RankContext, current_context
+from .._runtime.control.messages import ALL_RANKS
+from .._runtime.exclusive import collective
+from .._runtime.hooks import TOOL_HOOKS
+from .._runtime.loaders import SavedLoader, is_in_last_batch
+from .._runtime.signals import StoppedBySignal, received_stop_signal, watch_stop_signals
+from .._utils.arguments import check_seconds
+from .._utils.errors import CheckpointError
+from .._utils.frames import warn
+from . import storage
+from .background import BackgroundWriter
+from .compare import warn_of_differences
+from .host_copy import collect_on_rank_zero
+from .outcomes import first_error, raise_on_all_ranks
+from .schedule import SaveSchedule
+from .snapshot import Snapshot
+from .walk import live_objects
+
+
+class _Reason(enum.Enum):
+    """What a rank may ask of the others, besides stopping for a signal."""
+
+    WRITE = enum.auto()
+    WRITE_UNLESS_IN_LAST_BATCH = enum.auto()
+    RAISE_EARLIER_FAILURE = enum.auto()
+
+
+@collective
+def save(
+    obj: object,
+    path: str | os.PathLike[str],
+    *,
+    every: float | None = None,
+    on_signal: bool = False,
+    wait: bool = True,
+) -> bool:
+    """Write a checkpoint. All ranks must call this. Rank 0 writes, and all return once the file is whole.
+
+    A kill, a full disk or an error leaves the previous file whole. Plain `torch.load(path, weights_only=True)` opens
+    the file on any machine. A value that differs between ranks is stored as rank 0's, with a warning: see `per_rank`.
+
+    Args:
+        obj: What to save, usually a dict. Each object in it that has a `state_dict()` is replaced by that. Tensors are
+            stored whole and on the CPU, NumPy arrays as tensors, paths as strings, and dataclasses, namedtuples and
+            namespaces as dicts.
+        path: A file's path, or an fsspec URL. Missing folders are made.
+        every: Write only if this many seconds have passed since this path was last written, or first passed here. A
+            name that changes, such as `f"step-{n}.pt"`, keeps one clock. A write that falls in a loader's last batch
+            waits for the next call.
+        on_signal: From now on, SIGTERM and SIGUSR1 don't end the program at once. They make the next call with
+            `on_signal=True` write, and then every rank exits with code 143.
+        wait: If False, return once the state is copied to the host, and write in the background. The next write, the
+            next `load`, the end of `spawn` and the end of the program wait for it, and raise its error if it failed.
+
+    Returns:
+        Whether it wrote, or started to write.
+
+    Raises:
+        CheckpointError: `obj` holds a value that can't be stored, or a write failed. Every rank raises it.
+
+    Example:
+        >>> devshim.save({"model": torch.nn.Linear(4, 1), "step": 7}, "run.pt")
+        True
+    """
+    path = storage.normalize_path(path)
+    interval = None if every is None else check_seconds(every, "every")
+    context = current_context()
+    if on_signal:
+        watch_stop_signals()
+    reasons = _agree_on_reasons(context, obj, path, interval, on_signal)
+    if not reasons:
+        return False
+
+    stop_signal = next((reason for reason in reasons if isinstance(reason, signal.Signals)), None)
+    if reasons == [_Reason.WRITE_UNLESS_IN_LAST_BATCH] and _is_any_loader_in_last_batch(context, obj):
+        if context.rank == 0:
+            context.state(SaveSchedule).postpone(path, obj)
+        return False
+    _finish_earlier_write(context, is_last_chance=stop_signal is not None)
+    # A tool that watches for writes expects to find the file.
+    in_background = not wait and stop_signal is None and TOOL_HOOKS.after_save is None
+    _write(context, obj, path, in_background, stop_signal)
+    if context.rank == 0:
+        context.state(SaveSchedule).restart(path, obj)
+    if TOOL_HOOKS.after_save:
+        TOOL_HOOKS.after_save(path)
+    if stop_signal is not None:
+        raise StoppedBySignal
+    return True
+
+
+def _agree_on_reasons(
+    context: RankContext, obj: object, path: str, interval: float | None, on_signal: bool
+) -> list[_Reason | signal.Signals]:
+    """Return all ranks' reasons to act. Most calls have none, and cost this one exchange with nothing in it."""
+    reasons: list[_Reason | signal.Signals] = []
+    if on_signal and (number := received_stop_signal()) is not None:
+        reasons.append(signal.Signals(number))
+    if context.state(BackgroundWriter).has_failed():
+        reasons.append(_Reason.RAISE_EARLIER_FAILURE)
+    if context.rank == 0 and interval is None:
+        reasons.append(_Reason.WRITE)
+    elif context.rank == 0 and interval is not None:
+        clock = context.state(SaveSchedule).clock_for(path, obj)
+        if clock.is_due(path, interval):
+            reasons.append(_Reason.WRITE if clock.was_postponed else _Reason.WRITE_UNLESS_IN_LAST_BATCH)
+    received = context.channel.exchange(Call("save()", (f"path={path!r}",)), {ALL_RANKS: reasons} if reasons else {})
+    return [reason for rank in sorted(received) for reason in received[rank]]
+
+
+def _is_any_loader_in_last_batch(context: RankContext, obj: object) -> bool:
+    """Whether `obj`, if it were saved now, would resume as an empty pass on some rank."""
+    is_last_here = any(isinstance(live, SavedLoader) and is_in_last_batch(live) for live in live_objects(obj))
+    return context.channel.all_reduce(Call("save(), at its loaders' positions"), is_last_here, any)
+
+
+def _finish_earlier_write(context: RankContext, is_last_chance: bool) -> None:
+    call = Call("save(), until the last write is over")
+    error = first_error(context, call, context.state(BackgroundWriter).finish())
+    if error is not None and not is_last_chance:
+        raise error
+    if error is not None and context.rank == 0:
+        warn(f"{error} Writing once more, because the run is being stopped.")
+
+
+def _write(
+    context: RankContext, obj: object, path: str, in_background: bool, stop_signal: signal.Signals | None
+) -> None:
+    snapshot = Snapshot(context, obj)
+    raise_on_all_ranks(context, Call("save(), with what it stores", _collective_parts(snapshot)), snapshot.refusal)
+    warn_of_differences(context, snapshot)
+    contents = collect_on_rank_zero(context, snapshot, must_copy=in_background)
+    error = None
+    if context.rank == 0:
+        real_path = TOOL_HOOKS.redirect_path(path) if TOOL_HOOKS.redirect_path else path
+        error = _store(context, contents, real_path, in_background)
+        # This comes before the other ranks go on, because a launcher may kill this one as soon as they exit.
+        if error is None and stop_signal is not None:
+            print(f"devshim: got {stop_signal.name}, saved {path}, and stopped\n", end="", file=sys.stderr, flush=True)
+    raise_on_all_ranks(context, Call("save(), until rank 0 has written"), error)
+
+
+def _collective_parts(snapshot: Snapshot) -> tuple[str, ...]:
+    """Describe the parts that all ranks contribute to, and so must all have."""
+    own_parts = [f"{path} is per_rank" for path in snapshot.own_parts]
+    spread = [f"{path} is sharded: {t.dtype} {tuple(t.shape)}" for path, t in snapshot.spread_tensors.items()]
+    return tuple(sorted(own_parts + spread))
+
+
+def _store(context: RankContext, contents: Any, path: str, in_background: bool) -> CheckpointError | None:
+    try:
+        if in_background:
+            context.state(BackgroundWriter).start(context, contents, path)
+        else:
+            storage.write(contents, path)
+    except CheckpointError as error:
+        return error
+    return None
