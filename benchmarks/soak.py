@@ -1,5 +1,6 @@
 """Long runs that look for leaks and for lost files. Each fails with an AssertionError."""
 
+import argparse
 import collections
 import contextlib
 import gc
@@ -7,8 +8,11 @@ import itertools
 import os
 import random
 import signal
+import subprocess
+import sys
 import tempfile
 import threading
+import time
 
 import psutil
 import torch
@@ -86,6 +90,96 @@ def kills():
     assert kills_in_a_write
 
 
+PROGRAM = os.path.join(os.path.dirname(os.path.abspath(__file__)), "soak_program.py")
+# The phases that the program announces, each with the longest delay from there to the signal.
+MAX_DELAY_BY_PHASE = {"start": 3.0, "load": 0.01, "collective": 0.005, "save": 0.02, "watching": 0.1}
+
+
+def start_program(path, num_steps, launcher):
+    command = ["-m", "devshim", "run", "--nprocs=2", "--backend=cpu"] if launcher == "run" else []
+    return subprocess.Popen(
+        [sys.executable, *command, PROGRAM, path, str(num_steps)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def read_until(program, phase, times):
+    lines = []
+    while lines.count(f"soak: {phase}\n") < times:
+        lines.append(program.stdout.readline())
+        assert lines[-1], "".join(lines)
+    return "".join(lines)
+
+
+def send_signal(program, target, number):
+    """Signal the caller, its last rank, or every process. Return all the processes that there were."""
+    caller = psutil.Process(program.pid)
+    family = [caller, *caller.children(recursive=True)]
+    ranks = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        ranks = [rank for server in caller.children() for reaper in server.children() for rank in reaper.children()]
+    for process in {"caller": [caller], "rank": ranks[-1:] or [caller], "all": family}[target]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+    return family
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def saved_step(path):
+    return devshim.load(path)["step"] if os.path.exists(path) else 0
+
+
+def interrupt_once(path, phase, choices):
+    """Start the program, signal it in this phase, and check what it leaves. Return what came of it."""
+    step_before = saved_step(path)
+    with start_program(path, 10**9, choices.choice(["spawn", "run"])) as program:
+        output = read_until(program, phase, 1 if phase in ("start", "load") else choices.randint(2, 5))
+        time.sleep(choices.uniform(0, MAX_DELAY_BY_PHASE[phase]))
+        target = choices.choice(["caller", "rank", "all"])
+        family = send_signal(program, target, choices.choice([signal.SIGTERM, signal.SIGUSR1]))
+        output += program.stdout.read()
+    deadline = time.monotonic() + 30
+    while any(map(is_running, family)):
+        assert time.monotonic() < deadline, f"processes are left: {list(filter(is_running, family))}"
+        time.sleep(0.05)
+    if program.returncode == 143:
+        last_step = int(output.rpartition("soak: step ")[2].split()[0])
+        assert saved_step(path) == last_step and "Traceback" not in output, output
+        return "saved"
+    # Before the first save(on_signal=True), a signal ends the program as it ends any other.
+    assert phase in ("start", "load") and saved_step(path) >= step_before, output
+    return "ended before its first save"
+
+
+def signals():
+    """One run that gets a signal at 50 random moments, and is restarted each time, must equal an unbroken one."""
+    choices = random.Random(0)
+    outcomes = collections.Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [f"{folder}/interrupted.pt", f"{folder}/unbroken.pt"]
+        for phase in itertools.islice(itertools.cycle(MAX_DELAY_BY_PHASE), 50):
+            outcomes[f"{phase}: {interrupt_once(paths[0], phase, choices)}"] += 1
+        num_steps = saved_step(paths[0]) + 3
+        for path in paths:
+            with start_program(path, num_steps, "spawn") as program:
+                output = program.stdout.read()
+            assert program.returncode == 0, output
+        torch.testing.assert_close(*(devshim.load(path)["model"] for path in paths), rtol=0, atol=0)
+    print(f"{dict(outcomes)}\nafter 50 signals and {num_steps} steps, the weights equal an unbroken run's")
+
+
 if __name__ == "__main__":
-    kills()
-    launches()
+    by_name = {soak.__name__: soak for soak in (kills, signals, launches)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", nargs="?", choices=by_name, help="the one to run (default: all)")
+    name = parser.parse_args().name
+    for soak in [by_name[name]] if name else by_name.values():
+        soak()

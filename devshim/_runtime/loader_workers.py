@@ -9,10 +9,10 @@ have usually started before the first `save(on_signal=True)`, so each forked one
 
 import ctypes
 import dataclasses
+import multiprocessing
 import os
 import signal
 import threading
-from multiprocessing.connection import wait
 
 from .._utils import compat
 
@@ -25,18 +25,16 @@ class _Pipe:
     """A flag that forked processes share. It is set once it has been written to, or all have closed the write end."""
 
     def __init__(self) -> None:
-        read_descriptor, write_descriptor = os.pipe()
-        self.reader = open(read_descriptor, "rb", buffering=0)  # noqa: SIM115
-        self.writer = open(write_descriptor, "wb", buffering=0)  # noqa: SIM115
+        self.reader, self.writer = multiprocessing.Pipe(duplex=False)
 
     def set(self) -> None:
-        self.writer.write(b"x")
+        self.writer.send_bytes(b"")
 
     def is_set(self) -> bool:
-        return bool(wait([self.reader.fileno()], 0))
+        return self.reader.poll()
 
     def wait(self, seconds: float | None = None) -> None:
-        wait([self.reader.fileno()], seconds)
+        self.reader.poll(seconds)
 
     def close(self) -> None:
         self.reader.close()
@@ -54,7 +52,6 @@ class _Flags:
 
 _flags: _Flags | None = None  # They are made when they are first needed.
 _lock = threading.Lock()  # Replica threads may each start workers.
-_is_loader_worker = False
 
 
 def protect_loader_workers() -> None:
@@ -73,24 +70,19 @@ def _get_flags() -> _Flags:
         return _flags
 
 
-def _is_forking_loader_worker() -> bool:
-    return not _is_loader_worker and compat.is_starting_loader_workers()
-
-
 def _before_fork() -> None:
-    if _is_forking_loader_worker():
+    if compat.is_starting_loader_worker():
         _get_flags()
 
 
 def _after_fork_in_child() -> None:
-    global _flags, _lock, _is_loader_worker
+    global _flags, _lock
     flags = _flags
     _flags = None
     _lock = threading.Lock()
     if flags is None:
         return
-    if _is_forking_loader_worker():
-        _is_loader_worker = True
+    if compat.is_starting_loader_worker():
         _prepare_worker(flags)
     else:
         for pipe in (flags.is_watching, flags.all_ignore_signals, flags.is_exiting):

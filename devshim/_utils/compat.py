@@ -252,16 +252,14 @@ def shut_down_workers(iterator: Any) -> None:
         iterator._shutdown_workers()
 
 
-def is_starting_loader_workers() -> bool:
-    """Whether this thread is in the middle of starting a DataLoader's workers. torch has no hook for that."""
-    frame: types.FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name == "__init__":
-            instance = frame.f_locals.get("self")
-            if issubclass(type(instance), torch.utils.data.dataloader._BaseDataLoaderIter):
-                return getattr(instance, "_num_workers", 0) > 0
+def is_starting_loader_worker() -> bool:
+    """In a hook of `os.fork`, tell whether the child is a DataLoader's worker. torch has no hook for that."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("devshim.", "multiprocessing.")):
         frame = frame.f_back
-    return False
+    if frame.f_code.co_name != "__init__":
+        return False
+    return isinstance(frame.f_locals.get("self"), torch.utils.data.dataloader._BaseDataLoaderIter)
 
 
 def call_after_worker_sets_signal_handlers(callback: Callable[[], None]) -> None:

@@ -67,6 +67,15 @@ def test_two_nodes_give_one_nodes_answer_and_errors(two_nodes, ranks, tmp_path, 
         torch.testing.assert_close(weights, expected_weights, rtol=0, atol=0)
 
 
+def test_a_slurm_job_step_on_two_nodes(two_nodes, tmp_path):
+    path = script(tmp_path, "import devshim\ndevshim.print('ranks', devshim.gather(devshim.rank()))")
+    step = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_LOCALID=0"
+    step += " SLURM_STEP_NODELIST='10.0.0.[1-2]' SLURM_STEP_TASKS_PER_NODE='1(x2)'"
+    command = shlex.join([sys.executable, "-m", "devshim", "run", str(path)])
+    outcome = run_on_two_nodes(*(f"{step} SLURM_NODEID={node} SLURM_PROCID={node} {command}" for node in range(2)))
+    assert outcome.returncode == 0 and "ranks [0, 1]\n" in outcome.stdout, outcome.stdout
+
+
 def test_on_one_node_torchruns_ranks_listen_on_loopback_only(tmp_path):
     text = """
         import psutil, torch, devshim
