@@ -7,6 +7,7 @@ import os
 import agreements
 import growth
 import launches
+import migration
 import steps
 
 import checkpoints
@@ -15,6 +16,7 @@ BENCHMARKS = [
     *(steps.one_rank, steps.two_ranks, steps.metrics, steps.moving, steps.loading, steps.xla),
     *(launches.importing, launches.spawning, checkpoints.files, growth.sizes, growth.worlds),
     agreements.agreements,
+    migration.migration,
 ]
 
 if __name__ == "__main__":

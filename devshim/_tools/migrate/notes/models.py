@@ -1,0 +1,99 @@
+"""Notes on models that would not be the same on every rank."""
+
+import libcst as cst
+
+from .. import messages
+from ..analysis import models
+from ..analysis.program import Program
+from ..analysis.syntax import argument, method_name, receiver
+from .note import Notes, quoted
+
+# These families of torchvision and timm have no batch normalisation.
+_WITHOUT_BATCH_NORM = ("vit", "swin", "convnext", "alexnet", "squeezenet")
+
+
+def unreplicated_models(program: Program) -> Notes:
+    placed = program.analysis(models.placed_models)
+    for call in program.tree.all(cst.Call):
+        name = program.callee(call)
+        is_optimizer = name.startswith("torch.optim.") and "lr_scheduler" not in name and "swa_utils" not in name
+        parameters = argument(call, 0, "params") if is_optimizer else None
+        for trained in _trained_by(program, parameters) if parameters else ():
+            if not any(models.identities(program, owner) & placed for owner in _owners(trained)):
+                yield call, messages.NOT_REPLICATED.format(name=quoted(trained))
+
+
+def late_initialisation(program: Program) -> Notes:
+    tree = program.tree
+    changes: list[tuple[cst.CSTNode, cst.BaseExpression]] = [
+        (call, receiver(call)) for call in program.method_calls("apply", "reset_parameters", "resize_token_embeddings")
+    ]
+    for call in tree.all(cst.Call):
+        if program.callee(call).startswith("torch.nn.init.") and call.args:
+            changes.append((call, call.args[0].value))
+    for assign in tree.all(cst.Assign):
+        target = assign.targets[0].target
+        if isinstance(target, cst.Attribute | cst.Subscript) and program.callee(assign.value).startswith("torch.nn."):
+            changes.append((assign, target.value))
+    for change, changed in changes:
+        for owner in _owners(changed):
+            model = models.identities(program, owner)
+            placements = [
+                tree.start[call]
+                for call in program.calls("devshim.replicate")
+                if tree.scope[call] is tree.scope[change] and model & models.identities(program, call)
+            ]
+            if program.callee(owner) == "devshim.replicate" or (placements and max(placements) < tree.start[change]):
+                yield change, messages.CHANGED_AFTER_REPLICATE.format(name=quoted(owner))
+                break
+
+
+def batch_normalisation(program: Program) -> Notes:
+    calls = program.calls("devshim.replicate")
+    decided = {
+        origin
+        for call in calls
+        if argument(call, None, "sync_batchnorm")
+        for origin in models.identities(program, call)
+    }
+    for call in calls:
+        if any(_has_batch_norm(program, origin, set()) for origin in models.identities(program, call) - decided):
+            yield call, messages.BATCH_NORM
+
+
+def wrapper_attributes(program: Program) -> Notes:
+    for attribute in program.tree.all(cst.Attribute):
+        if attribute.attr.value in ("module", "no_sync") and attribute not in program.variables.targets:
+            is_own = program.variables.bindings_of(attribute)
+            if not is_own and models.identities(program, attribute.value) & program.analysis(models.placed_models):
+                yield attribute, messages.WRAPPER_ATTRIBUTE.format(name=attribute.attr.value)
+
+
+def _trained_by(program: Program, parameters: cst.BaseExpression) -> list[cst.BaseExpression]:
+    """Return the models whose parameters an optimizer is given, and the loose parameters in its list."""
+    tree = program.tree
+    trained = []
+    for origin in program.origins(parameters):
+        calls = tree.within(origin, cst.Call)
+        trained += [receiver(call) for call in calls if method_name(call) in ("parameters", "named_parameters")]
+        for element in tree.within(origin, cst.Element):
+            if program.comes_from(element.value, "torch.nn.Parameter"):
+                trained.append(element.value)
+    return trained
+
+
+def _owners(node: cst.BaseExpression) -> list[cst.BaseExpression]:
+    """Return `model.head.weight`, `model.head` and `model` for the first."""
+    return [node, *_owners(node.value)] if isinstance(node, cst.Attribute | cst.Subscript) else [node]
+
+
+def _has_batch_norm(program: Program, node: cst.CSTNode, seen: set[cst.CSTNode]) -> bool:
+    tree = program.tree
+    seen.add(node)
+    for reference, name in program.references.items():
+        is_vision_model = name.startswith(("torchvision.models.", "timm.create_model"))
+        has_it = is_vision_model and not name.rpartition(".")[2].lower().startswith(_WITHOUT_BATCH_NORM)
+        if (has_it or (name.startswith("torch.nn.") and "BatchNorm" in name)) and tree.contains(node, reference):
+            return True
+    definitions = {program.definition(name) for name in tree.within(node, cst.Name)}
+    return any(_has_batch_norm(program, inner, seen) for inner in definitions if inner and inner not in seen)
