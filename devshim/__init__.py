@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ._checkpoint import load, per_rank, save
-from ._data import Batches, loader
+from ._data import Batches, loader, split
 from ._launch import spawn
 from ._ops.autocast import autocast
 from ._ops.barrier import barrier, main_first
@@ -89,6 +89,7 @@ __all__ = [
     "shard",
     "solo",
     "spawn",
+    "split",
     "to_device",
     "verify",
     "world",

@@ -1,6 +1,7 @@
 """Slices and joins batches that are already collated, for `shard=True` on an iterable that devshim can't look into."""
 
 import copy
+import statistics
 from collections.abc import Iterable
 from typing import Any
 
@@ -44,6 +45,33 @@ class CollatedBatch:
 
     def _with_leaves(self, leaves: Iterable[Any]) -> "CollatedBatch":
         return CollatedBatch(pytree.unflatten(self.batch, list(leaves), _is_column))
+
+
+def guess_num_samples(batch: Any) -> int | None:
+    """Return the length that most of a batch's fields have, or None if it has none."""
+    lengths = [len(leaf) for leaf in pytree.leaves(batch, _is_column) if _is_column(leaf)]
+    return statistics.mode(lengths) if lengths else None
+
+
+def refuse_list_of_samples(batch: Any) -> None:
+    """Refuse a list with one tensor for each sample, whose tensors would be cut as if they were fields.
+
+    `[x, y]` and `[ids, mask, labels]` are lists too, so only a longer run of tensors of one kind counts as samples.
+    """
+    for path, leaf in pytree.flatten(batch, "batch", _is_list_of_samples):
+        if _is_list_of_samples(leaf):
+            raise ValueError(
+                f"shard=True splits each tensor along dimension 0, but {path} is a list of {len(leaf)} similar "
+                "tensors. If each is a sample, stack them, or call devshim.split() on the list. If each is a field, "
+                "yield a tuple."
+            )
+
+
+def _is_list_of_samples(value: Any) -> bool:
+    if type(value) is not list or len(value) < 3 or not all(map(torch.is_tensor, value)):
+        return False
+    is_one_kind = len({(tensor.dtype, tensor.ndim) for tensor in value}) == 1
+    return is_one_kind and (len(value) > 3 or value[0].is_floating_point())
 
 
 def _is_column(leaf: Any) -> bool:

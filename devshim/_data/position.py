@@ -1,79 +1,128 @@
-"""Where a loader is in its data, and the saved form of that. `docs/checkpoints.md` describes the format."""
+"""Where a loader is in its data, and the saved form of that. `docs/data.md` describes the format.
 
-import dataclasses
+A *pass* is one iteration over the loader, such as one `for` loop. A *sweep* is one trip through the data, in one order.
+They are the same thing unless `steps=` is given: then a pass has that many steps, and a sweep runs on across passes.
+
+A pass moves the position through these phases:
+
+    BETWEEN --a batch--> INSIDE --the last batch--> LAST_BATCH --the loop ends--> BETWEEN, one epoch later
+                           |
+                           +--the loop ends early--> LEFT
+
+A position that is loaded in any phase but BETWEEN carries on with its pass. Otherwise, a new pass starts afresh.
+"""
+
+import enum
 from typing import Any, NamedTuple
 
 from .._utils.versions import check_state_header
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 
-class EpochProgress(NamedTuple):
-    """How far one epoch has got."""
+class Phase(enum.Enum):
+    BETWEEN = "between passes"
+    INSIDE = "inside a pass"
+    LAST_BATCH = "in the last batch"
+    LEFT = "left early"
 
-    number: int  # With the seed, this decides the epoch's order.
+
+class SweepProgress(NamedTuple):
+    """How far one sweep has got."""
+
+    number: int  # With the seed, this decides the order. It is negative for a side pass's sweep.
     steps: int
     samples: int  # Over all ranks if the data is split, and otherwise on this rank.
     world_size: int
-    calls_set_epoch: bool  # Whether devshim, and not the user, called the sampler's `set_epoch` for this epoch.
+    calls_set_epoch: bool  # Whether devshim, and not the user, called the sampler's `set_epoch` for this sweep.
+    dataset_length: int | None
+    # Version 1 read every DataLoader subclass as a stream, in another order. Its sweep must end as it began.
+    began_in_version_1: bool = False
 
-    def after_step(self, num_samples: int) -> "EpochProgress":
-        return self._replace(steps=self.steps + 1, samples=self.samples + num_samples)
 
-
-@dataclasses.dataclass
-class Position:
-    """All that a loader needs to carry on."""
+class Position(NamedTuple):
+    """All that a loader needs to carry on. Each transition returns a new position."""
 
     seed: int
-    epochs_started: int = 0  # This includes those that the loop left early. Each has an order of its own.
+    sweeps_started: int = 0  # This includes those that the loop left early. Each has an order of its own.
     epochs_finished: int = 0
-    current_epoch: EpochProgress | None = None  # The last epoch to yield a batch, unless it has finished.
-    leftover: EpochProgress | None = None  # An epoch that finished with fewer samples left than there are ranks.
+    phase: Phase = Phase.BETWEEN
+    steps_in_pass: int = 0
+    sweep: SweepProgress | None = None
+    leftover: SweepProgress | None = None  # A sweep that ended with fewer samples left than there are ranks.
+    is_trained_on: bool = False  # Whether an optimizer has ever stepped during a pass.
 
-    def state_dict(self) -> dict[str, Any]:
+    def at_start_of_pass(self, *, keeps_sweep: bool) -> "Position":
+        return self._replace(phase=Phase.BETWEEN, steps_in_pass=0, sweep=self.sweep if keeps_sweep else None)
+
+    def after_batch(self, num_samples: int, *, is_last: bool) -> "Position":
+        assert self.sweep is not None
+        return self._replace(
+            phase=Phase.LAST_BATCH if is_last else Phase.INSIDE,
+            steps_in_pass=self.steps_in_pass + 1,
+            sweep=self.sweep._replace(steps=self.sweep.steps + 1, samples=self.sweep.samples + num_samples),
+            leftover=None,  # The sweep's first step has taken it.
+        )
+
+    def after_finishing(self, *, keeps_sweep: bool) -> "Position":
+        return self.at_start_of_pass(keeps_sweep=keeps_sweep)._replace(epochs_finished=self.epochs_finished + 1)
+
+    def after_leaving(self) -> "Position":
+        return self._replace(phase=Phase.LEFT)
+
+    def to_state(self) -> dict[str, Any]:
         return {
             "kind": "loader",
             "version": STATE_VERSION,
             "seed": self.seed,
-            "begun": self.epochs_started,
+            "sweeps_started": self.sweeps_started,
             "epoch": self.epochs_finished,
-            "inside": _progress_to_state(self.current_epoch),
-            "owed": _progress_to_state(self.leftover),
+            "phase": self.phase.value,
+            "steps_in_pass": self.steps_in_pass,
+            "sweep": None if self.sweep is None else self.sweep._asdict(),
+            "leftover": None if self.leftover is None else self.leftover._asdict(),
+            "is_trained_on": self.is_trained_on,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    @staticmethod
+    def from_state(state: dict[str, Any]) -> "Position":
         check_state_header(state, "loader", STATE_VERSION)
-        # All of it is read first, so that a missing key changes nothing.
-        loaded = Position(
+        if state["version"] == 1:
+            return _from_version_1(state)
+        return Position(
             seed=state["seed"],
-            epochs_started=state["begun"],
+            sweeps_started=state["sweeps_started"],
             epochs_finished=state["epoch"],
-            current_epoch=_progress_from_state(state["inside"]),
-            leftover=_progress_from_state(state["owed"]),
+            phase=Phase(state["phase"]),
+            steps_in_pass=state["steps_in_pass"],
+            sweep=None if state["sweep"] is None else SweepProgress(**state["sweep"]),
+            leftover=None if state["leftover"] is None else SweepProgress(**state["leftover"]),
+            is_trained_on=state["is_trained_on"],
         )
-        vars(self).update(vars(loaded))
 
 
-def _progress_to_state(progress: EpochProgress | None) -> dict[str, int] | None:
-    if progress is None:
-        return None
-    return {
-        "number": progress.number,
-        "steps": progress.steps,
-        "samples": progress.samples,
-        "ranks": progress.world_size,
-        "sets_epoch": progress.calls_set_epoch,
-    }
+def _from_version_1(state: dict[str, Any]) -> Position:
+    sweep = _sweep_from_version_1(state["inside"])
+    return Position(
+        seed=state["seed"],
+        sweeps_started=state["begun"],
+        epochs_finished=state["epoch"],
+        phase=Phase.BETWEEN if sweep is None else Phase.INSIDE,
+        steps_in_pass=0 if sweep is None else sweep.steps,
+        sweep=sweep,
+        leftover=_sweep_from_version_1(state["owed"]),
+    )
 
 
-def _progress_from_state(state: dict[str, int] | None) -> EpochProgress | None:
+def _sweep_from_version_1(state: dict[str, int] | None) -> SweepProgress | None:
     if state is None:
         return None
-    return EpochProgress(
+    return SweepProgress(
         number=state["number"],
         steps=state["steps"],
         samples=state["samples"],
         world_size=state["ranks"],
         calls_set_epoch=bool(state.get("sets_epoch")),
+        dataset_length=None,
+        began_in_version_1=True,
     )

@@ -1,4 +1,4 @@
-"""Moves batches to the device. On an accelerator, the next batch is on its way while the loop works on this one."""
+"""Moves batches to the device. With workers and an accelerator, the next batch is on its way during the step."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,10 +12,12 @@ from .._utils.arrays import is_array
 from .plan import LocalBatch
 
 
-def move_to_device(batches: Iterator[LocalBatch], context: RankContext) -> Iterator[LocalBatch]:
+def move_to_device(batches: Iterator[LocalBatch], context: RankContext, *, reads_ahead: bool) -> Iterator[LocalBatch]:
     device = context.device
     if device.type == "cpu":
-        return (LocalBatch(Mover(device).move(batch), num_samples) for batch, num_samples in batches)
+        return (local._replace(batch=Mover(device).move(local.batch)) for local in batches)
+    if not reads_ahead:
+        return (_Upload(local, context).result() for local in batches)
     return _upload_one_ahead(batches, context)
 
 
@@ -40,7 +42,7 @@ class _Upload:
     """One batch on its way to the device. Its plain tensors go in one transfer."""
 
     def __init__(self, local_batch: LocalBatch, context: RankContext) -> None:
-        self._num_samples = local_batch.num_samples
+        self._local_batch = local_batch._replace(batch=None)
         self._mover = Mover(context.device)
         self._cpu_tensors: dict[int, torch.Tensor] = {}  # By id.
         # The batch is copied now, since a stream may fill the same containers and arrays with its next batch.
@@ -56,7 +58,7 @@ class _Upload:
     def result(self) -> LocalBatch:
         copy_by_id = dict(zip(self._cpu_tensors, self._wait_for_copies()))
         batch = pytree.map_leaves(lambda leaf: copy_by_id.get(id(leaf), leaf), self._batch, has_own_to)
-        return LocalBatch(batch, self._num_samples)
+        return self._local_batch._replace(batch=batch)
 
 
 def _is_plain_cpu_tensor(leaf: Any) -> bool:

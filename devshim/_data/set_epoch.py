@@ -1,24 +1,23 @@
 """Calls `set_epoch` on the samplers and streams that have it, unless the user does."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 
 class SetEpochCaller:
     """Tells from an object's `epoch` or `_epoch` whether the user has called `set_epoch`.
 
-    An object with neither attribute is always left to the user.
+    An object with neither attribute is left to the user.
     """
 
-    def __init__(self, candidates: Iterable[Any]) -> None:
-        self._targets = [candidate for candidate in candidates if hasattr(candidate, "set_epoch")]
+    def __init__(self) -> None:
         self.last_epochs_set: dict[int, int] = {}  # By the target's id.
 
-    def is_left_to_devshim(self) -> bool:
-        return bool(self._targets) and all(map(self._is_untouched, self._targets))
+    def is_left_to_devshim(self, targets: Sequence[Any]) -> bool:
+        return bool(targets) and all(map(self._is_untouched, targets))
 
-    def call(self, number: int, *, even_if_user_did: bool) -> None:
-        for target in self._targets:
+    def call(self, targets: Sequence[Any], number: int, *, even_if_user_did: bool) -> None:
+        for target in targets:
             if even_if_user_did or self._is_untouched(target):
                 target.set_epoch(number)
                 self.last_epochs_set[id(target)] = number

@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,8 @@ from torch.utils.data import (
     DataLoader,
     DistributedSampler,
     IterableDataset,
+    RandomSampler,
+    SequentialSampler,
     Subset,
     TensorDataset,
     default_collate,
@@ -19,11 +21,14 @@ from torch.utils.data import (
 
 from .._utils import compat, pytree
 from .._utils.rng import ForkedRNG, derive_seed
-from .plan import EpochPlan, TooFewSamples
+from .plan import SweepPlan, TooFewSamples
 from .set_epoch import SetEpochCaller
+from .spawned_workers import settings_for_spawned_workers
 
 # Reading a sample from one of these runs none of the user's code.
 _IN_MEMORY_DATASETS = (TensorDataset, torch.Tensor, list, tuple, range)
+# The loop can't steer these in mid-pass, so they may be run ahead of it.
+_UNSTEERABLE_SAMPLERS = (BatchSampler, DistributedSampler, RandomSampler, SequentialSampler, range)
 
 
 class FixedBatching(NamedTuple):
@@ -37,14 +42,16 @@ class FixedBatching(NamedTuple):
 class DataSource:
     """The user's data, inspected but never changed. It is of one of three kinds:
 
-    - `is_indexed`: a plain DataLoader over a dataset with indices. Each rank can read just its own samples.
-    - `is_sample_stream`: a plain DataLoader over an `IterableDataset`. Samples can be split before they are collated.
-    - Neither: any other iterable. It yields collated batches.
+    - `is_indexed`: a DataLoader over a dataset with indices. Each rank can read just its own samples.
+    - `is_sample_stream`: a DataLoader over an `IterableDataset`. Samples can be split before they are collated.
+    - Neither: any other iterable, or a DataLoader subclass with its own `__iter__`. It yields collated batches.
 
-    The arguments are those of `loader`.
+    The first arguments are those of `loader`. With `subclass_as_stream`, no DataLoader subclass is taken apart.
     """
 
-    def __init__(self, data: Any, per_rank: bool, shard: bool | None) -> None:
+    def __init__(
+        self, data: Any, per_rank: bool, shard: bool | None, set_epoch: SetEpochCaller, subclass_as_stream: bool = False
+    ) -> None:
         self.data = data
         self.per_rank = per_rank
         self._shard = shard
@@ -53,10 +60,10 @@ class DataSource:
         self.samplers = _find_samplers(data) if self.is_data_loader else []  # The outermost comes first.
         self.generators = _find_generators([data, *self.samplers])
 
-        # A subclass may iterate in a way of its own, so only DataLoader itself is taken apart.
-        makes_batches = type(data) is DataLoader and (
-            data.batch_sampler is not None or isinstance(data.sampler, BatchSampler)
-        )
+        self.is_iterator = isinstance(data, Iterator)
+
+        is_plain = type(data) is DataLoader or (not subclass_as_stream and compat.iterates_like_data_loader(data))
+        makes_batches = is_plain and (data.batch_sampler is not None or isinstance(data.sampler, BatchSampler))
         self.is_sample_stream = makes_batches and isinstance(self.dataset, IterableDataset)
         self.is_indexed = makes_batches and not self.is_sample_stream
         self.fixed_batching: FixedBatching | None = None
@@ -74,7 +81,21 @@ class DataSource:
         self.may_draw_random_numbers = not (
             self.is_data_loader and data.collate_fn is default_collate and _is_in_memory(self.dataset)
         )
-        self.set_epoch = SetEpochCaller(self.samplers if self.is_indexed else [*self.samplers, self.dataset])
+        self.has_custom_sampler = any(type(sampler) not in _UNSTEERABLE_SAMPLERS for sampler in self.samplers)
+        # Whether each batch must be sampled only when the loop asks for it, as a plain DataLoader would.
+        self.follows_loop = self.has_custom_sampler and not self.num_workers
+
+        self._set_epoch = set_epoch
+        candidates = self.samplers if self.is_indexed else [*self.samplers, self.dataset]
+        self._set_epoch_targets = [candidate for candidate in candidates if hasattr(candidate, "set_epoch")]
+        self._settings = [self.is_indexed, self.is_sample_stream, *self.samplers, *(self.fixed_batching or ())]
+        if self.is_data_loader:
+            self._settings += [value for name, value in vars(data).items() if not name.startswith("_")]
+
+    def has_settings_of(self, other: "DataSource") -> bool:
+        """Whether nothing has been assigned to the DataLoader or its samplers since `other` was made."""
+        theirs = other._settings  # noqa: SLF001
+        return len(self._settings) == len(theirs) and all(map(operator.is_, self._settings, theirs))
 
     def check_world_size(self, world_size: int) -> None:
         """Refuse data that can't be read correctly on this many ranks."""
@@ -109,8 +130,18 @@ class DataSource:
             settings = f"batch_size={batching.batch_size}, drop_last={batching.drop_last}, {settings}"
         return f"dataset: {_describe_dataset(self.dataset)}", settings
 
+    def dataset_length(self) -> int | None:
+        return _len_or_none(self.dataset)
+
+    def num_batches(self) -> int | None:
+        """Return the number of batches that the data says it has, before any are split or joined."""
+        if self.is_sample_stream:
+            # Asking the DataLoader would make it warn if its workers then gave more.
+            return self.num_steps_if_fixed_size(1)
+        return _len_or_none(self.data)
+
     def num_samples(self) -> int | None:
-        """Return the number of samples in an epoch, if that is known without reading it."""
+        """Return the number of samples in a sweep, if that is known without reading it."""
         if self.fixed_batching and not isinstance(self.dataset, IterableDataset):
             return _len_or_none(self.fixed_batching.sampler)
         if self.fixed_batching or self.is_indexed:
@@ -122,25 +153,30 @@ class DataSource:
         batch_size = self.fixed_batching.batch_size
         return batch_size * num_shards if self.per_rank else batch_size
 
-    def num_steps_if_fixed_size(self, num_shards: int) -> int | None:
-        """Return the number of steps in an epoch, if that follows from the batch size and the number of samples."""
+    def num_steps_if_fixed_size(self, num_shards: int, skip_samples: int = 0) -> int | None:
+        """Return the number of steps in a sweep, if that follows from the batch size and the number of samples."""
         num_samples = self.num_samples()
         if self.fixed_batching is None or num_samples is None:
             return None
-        full_steps, remainder = divmod(num_samples, self.global_batch_size(num_shards))
+        full_steps, remainder = divmod(num_samples - skip_samples, self.global_batch_size(num_shards))
         # A remainder with fewer samples than ranks joins the step before it.
         has_short_step = remainder >= num_shards and not self.fixed_batching.drop_last
         return full_steps + 1 if has_short_step else full_steps
 
-    def prepare_order(self, plan: EpochPlan) -> ForkedRNG:
-        """Call `set_epoch` for the planned epoch, and return the generators under which to iterate the sampler."""
-        self.set_epoch.call(plan.number, even_if_user_did=plan.calls_set_epoch)
+    def is_set_epoch_left_to_devshim(self) -> bool:
+        return self._set_epoch.is_left_to_devshim(self._set_epoch_targets)
+
+    def prepare_order(self, plan: SweepPlan) -> ForkedRNG:
+        """Call `set_epoch` for the planned sweep, and return the generators under which to iterate the sampler."""
+        if plan.number >= 0:  # A side pass leaves the sampler's epoch as it is.
+            self._set_epoch.call(self._set_epoch_targets, plan.number, even_if_user_did=plan.calls_set_epoch)
         return ForkedRNG(plan.order_seed(), self.generators)
 
     def copy_data_loader(self, **settings: Any) -> Any:
         """Return a copy of the user's DataLoader with other settings."""
         data_loader = copy.copy(self.data)
         vars(data_loader).update(settings)  # Its own `__setattr__` refuses these.
+        vars(data_loader).update(settings_for_spawned_workers(data_loader))
         compat.forget_persistent_iterator(data_loader)
         return data_loader
 

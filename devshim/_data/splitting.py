@@ -11,6 +11,8 @@ import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from .iteration import Failure
+
 
 def make_batches(samples: Iterator[Any], batch_size: int, drop_last: bool) -> Iterator[list[Any]]:
     while batch := list(itertools.islice(samples, batch_size)):
@@ -22,19 +24,28 @@ def make_batches(samples: Iterator[Any], batch_size: int, drop_last: bool) -> It
 def skip_samples(batches: Iterable[Any], num_samples: int) -> Iterator[Any]:
     """Yield what comes after the first `num_samples` samples. Empty batches are left out."""
     for batch in batches:
+        if type(batch) is Failure:
+            if num_samples == 0:  # An earlier one was raised before the checkpoint.
+                yield batch
+            continue
         if num_samples < len(batch):
             yield batch[num_samples:] if num_samples else batch
         num_samples = max(num_samples - len(batch), 0)
 
 
-def group_into_steps(batches: Iterable[Any], num_shards: int, batch_per_rank: bool) -> Iterator[list[Any]]:
+def group_into_steps(
+    batches: Iterable[Any], num_shards: int, batch_per_rank: bool, num_certain_steps: int = 0
+) -> Iterator[list[Any]]:
     """Yield steps that have at least one sample for each rank, or with `batch_per_rank` one batch for each.
 
-    Only if the whole epoch has fewer samples than there are ranks is the one step smaller.
+    Only if the whole sweep has fewer samples than there are ranks is the one step smaller. The first
+    `num_certain_steps` batches are known to be steps by themselves, so they are yielded with no look ahead.
     """
     if num_shards == 1:
         yield from ([batch] for batch in batches)
         return
+    batches = iter(batches)
+    yield from ([batch] for batch in itertools.islice(batches, num_certain_steps))
     # A complete step is held back until the next is complete too, since a short remainder may have to join it.
     complete: list[Any] = []
     incomplete: list[Any] = []
@@ -59,8 +70,12 @@ def take_local_batch(step: list[Any], shard_index: int, num_shards: int, batch_p
     if len(step) == num_shards and (batch_per_rank or num_shards == 1):
         return step[shard_index]
     global_batch = functools.reduce(operator.add, step)
-    size, num_extra = divmod(len(global_batch), num_shards)
+    return global_batch[share_of(len(global_batch), shard_index, num_shards)]
+
+
+def share_of(num_samples: int, shard_index: int, num_shards: int) -> slice:
+    size, num_extra = divmod(num_samples, num_shards)
     start = shard_index * size + min(shard_index, num_extra)
     if shard_index < num_extra:
         size += 1
-    return global_batch[start : start + size]
+    return slice(start, start + size)

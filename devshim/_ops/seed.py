@@ -23,6 +23,8 @@ class SeedCall:
     shared_seed: int
     torch_seed: int  # This rank's own.
     was_drawn_by_spawn: bool = False  # If so, the user's next run may have another seed.
+    num_loaders: int = 0  # How many loaders have taken their seed from this one.
+    has_run_since: bool = False  # Whether a loader has given a batch since, or the generators were loaded.
 
 
 @dataclasses.dataclass
@@ -30,6 +32,10 @@ class SeedHistory:
     """What one rank remembers of `seed`."""
 
     last_call: SeedCall | None = None
+
+    def note_run(self) -> None:
+        if self.last_call is not None:
+            self.last_call.has_run_since = True
 
 
 def seed(n: int) -> "Generators":
@@ -109,6 +115,7 @@ class Generators:
         """
         check_state_header(state, "generators", STATE_VERSION)
         context = current_context()
+        context.state(SeedHistory).note_run()
         backend = context.backend
         is_new_rank = context.rank >= len(state["ranks"])
         saved = state["ranks"][0 if is_new_rank else context.rank]

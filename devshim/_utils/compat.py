@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils import _pytree
+from torch.utils.data import DataLoader
 
 # Python
 
@@ -45,6 +46,11 @@ def call_before_threads_shut_down(function: Callable[[], None]) -> None:
 def set_multiprocessing_folder(folder: str) -> None:
     """Make multiprocessing put its sockets in `folder`. Setting TMPDIR would move the user's temporary files too."""
     multiprocessing.current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]
+
+
+def caller_frame() -> types.FrameType:
+    """Return the frame that called this function's caller. `inspect.currentframe` is several times slower."""
+    return sys._getframe(1).f_back or sys._getframe(1)
 
 
 def is_being_imported(module: types.ModuleType) -> bool:
@@ -120,6 +126,11 @@ def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     """Return the tensor that this one is a view of."""
     return tensor._base
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return a count that grows with each change in place. An inference tensor keeps none."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -234,6 +245,24 @@ def remove_global_forward_hook(handle: torch.utils.hooks.RemovableHandle) -> Non
 
 
 # torch: data loading and process groups
+
+
+def iterates_like_data_loader(data: object) -> bool:
+    """Whether this is a DataLoader whose class leaves iterating to torch. `_get_iterator` is the other way not to."""
+    if not isinstance(data, DataLoader):
+        return False
+    return type(data).__iter__ is DataLoader.__iter__ and type(data)._get_iterator is DataLoader._get_iterator
+
+
+def mark_generator(generator: torch.Generator) -> None:
+    """Change a CPU generator's state, but none of the numbers that it will give.
+
+    A Mersenne Twister never again reads the low 31 bits of its first word, so this counts in 16 of them. That word is
+    at byte 24 of the state, whose layout is not public.
+    """
+    state = generator.get_state()
+    state[24:26].view(torch.int16).add_(1)
+    generator.set_state(state)
 
 
 def has_persistent_iterator(data_loader: object, iterator: object) -> bool:

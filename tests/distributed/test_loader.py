@@ -109,7 +109,7 @@ def test_a_rank_reads_only_its_own_samples_and_none_that_are_skipped(ranks):
         asked = []
         data = DataLoader(range(24), 6, collate_fn=lambda samples: asked.extend(samples) or torch.tensor(samples))
         first, second = devshim.loader(data), devshim.loader(data)
-        next(iter(first))
+        read(itertools.islice(first, 1))
         second.load_state_dict(first.state_dict())
         asked.clear()
         return flat(read(second)), asked
@@ -191,7 +191,7 @@ def test_a_datasets_exception_reaches_the_loop_after_the_good_batches(ranks, wor
         (lambda: build("sequential", 9, 2), ValueError, "per_rank=True"),
         (lambda: devshim.loader(DataLoader(Stream(9))), ValueError, "shard=True"),
         (lambda: devshim.loader([torch.ones(3)]), ValueError, "shard=False"),
-        (lambda: devshim.loader(type("Own", (DataLoader,), {})(range(9), 3)), ValueError, "this Own"),
+        (lambda: devshim.loader(type("Own", (DataLoader,), {"__iter__": list})(range(9), 3)), ValueError, "this Own"),
         (lambda: devshim.loader(DataLoader(range(9), 3, sampler=OwnShare())), ValueError, "shard=False"),
         (lambda: devshim.loader(DataLoader(range(9), 3, in_order=False)), ValueError, "in_order"),
         (lambda: devshim.loader(build("sequential", 9, 3)), TypeError, "Pass a DataLoader"),

@@ -23,12 +23,14 @@ def test_wrapping_again_gives_a_new_order_until_seeded_again():
         assert orders[0] == orders[1] and orders[0][0] != orders[0][1]
 
 
-def test_a_break_starts_afresh_and_a_last_batch_resumes_empty():
+def test_a_last_batch_resumes_as_an_empty_pass(capsys):
     batches = build("shuffled", 8, 4)
-    first = read(itertools.islice(batches, 2))
+    first, states = zip(*[(batch.tolist(), batches.state_dict()) for batch in batches])
+    first = list(first)
     resumed = build("shuffled", 8, 4)
-    resumed.load_state_dict(batches.state_dict())
+    resumed.load_state_dict(states[-1])
     assert (resumed.epoch, read(resumed), resumed.epoch) == (0, [], 1)
+    assert capsys.readouterr().err.count("so this pass is empty") == 1
     assert read(resumed) == read(batches) != first
 
 

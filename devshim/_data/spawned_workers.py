@@ -1,0 +1,55 @@
+"""Gets a rank's lambdas and notebook classes to DataLoader workers that are not forked, as on macOS."""
+
+import io
+import multiprocessing
+import pickle
+import types
+from typing import Any
+
+import cloudpickle
+import torch
+
+from .._runtime import current_context
+from .._utils.arrays import is_array
+from .._utils.log import log_and_ignore
+
+
+def settings_for_spawned_workers(data_loader: Any) -> dict[str, Any]:
+    """Return stand-ins for the DataLoader's attributes that a new interpreter could not import by name."""
+    if not data_loader.num_workers or not current_context().outside_solo.was_launched:
+        return {}
+    if data_loader.multiprocessing_context is not None:
+        start_method = data_loader.multiprocessing_context.get_start_method()
+    else:
+        start_method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    if start_method == "fork":
+        return {}
+    values = {name: getattr(data_loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+    return {name: _PickledByValue(value) for name, value in values.items() if _holds_local_definition(value)}
+
+
+class _PickledByValue:
+    """Unpickles as `value` itself."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __reduce__(self) -> Any:
+        return pickle.loads, (cloudpickle.dumps(self._value),)
+
+
+class _DefinitionFinder(pickle.Pickler):
+    found_local_definition = False
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if isinstance(obj, type | types.FunctionType) and ("<" in obj.__qualname__ or obj.__module__ == "__main__"):
+            self.found_local_definition = True
+            return 0
+        return 0 if torch.is_tensor(obj) or is_array(obj) else None  # Their data needn't be copied for this.
+
+
+def _holds_local_definition(value: Any) -> bool:
+    finder = _DefinitionFinder(io.BytesIO())
+    with log_and_ignore("look through a DataLoader's attribute", Exception):  # The DataLoader will report it.
+        finder.dump(value)
+    return finder.found_local_definition

@@ -1,0 +1,62 @@
+"""The batch that `loader` or `split` gave last, from which `backward` takes its default weight."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+
+from .context import RankContext
+from .hooks import TOOL_HOOKS
+
+
+class BatchInfo(NamedTuple):
+    """What is known of one local batch."""
+
+    local_size: int | None  # This rank's number of samples, or None if the batch doesn't show it.
+    global_size: int | None  # The sum over the ranks, or None if they would have to ask each other.
+    label: str | None  # Says which batch it is, if all ranks should be at the same one.
+
+
+@dataclasses.dataclass
+class CurrentBatches:
+    """One rank's latest batch from each source, which is a loader's pass or `split`."""
+
+    # By the source's id, with the latest last. It is empty on one rank, where weights don't matter.
+    by_source: dict[int, BatchInfo] = dataclasses.field(default_factory=dict)
+    # The sources that have ended. Their batches count until any source gives another.
+    ended_sources: list[int] = dataclasses.field(default_factory=list)
+    # The sources that have given a batch since the last backward pass.
+    fresh_sources: set[int] = dataclasses.field(default_factory=set)
+    has_training_batch: bool = False  # Whether the latest batch was given with gradients enabled.
+
+    @property
+    def latest(self) -> BatchInfo | None:
+        return next(reversed(self.by_source.values()), None)
+
+    def add(self, source: int, info: BatchInfo) -> None:
+        while self.ended_sources:
+            self.remove(self.ended_sources.pop())
+        self.by_source.pop(source, None)
+        self.by_source[source] = info
+        self.fresh_sources.add(source)
+        self.has_training_batch = torch.is_grad_enabled()
+
+    def remove(self, source: int) -> None:
+        self.by_source.pop(source, None)
+        self.fresh_sources.discard(source)
+        self.has_training_batch = bool(self.by_source)
+
+    def take_fresh(self) -> list[BatchInfo]:
+        """Return the batches that came since this was last called."""
+        fresh = [self.by_source[source] for source in self.fresh_sources]
+        self.fresh_sources.clear()
+        return fresh
+
+
+def current_batches(context: RankContext) -> CurrentBatches:
+    return context.state(CurrentBatches)
+
+
+def show_batch_to_tools(batch: Any) -> None:
+    if TOOL_HOOKS.on_batch is not None:
+        TOOL_HOOKS.on_batch(batch)
