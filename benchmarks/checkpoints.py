@@ -1,13 +1,15 @@
-"""Writing and reading 1 GB."""
+"""Writing and reading 1 GB, the pause for a background save, and the memory that sharded checkpoints need."""
 
 import os
+import re
 import resource
 import tempfile
+import time
 import zipfile
 from pathlib import Path
 
 import torch
-from timing import interleaved, report
+from timing import duration, interleaved, report
 
 import devshim
 
@@ -43,3 +45,79 @@ def measure(_, folder):
 def files():
     with tempfile.TemporaryDirectory() as folder:
         devshim.spawn(measure, (folder,), backend="cpu")
+
+
+def measure_pause(rank, folder):
+    torch.manual_seed(0)
+    state = {f"layer {n}": torch.rand(2_500_000) for n in range(100)}
+    theirs, ours, small = (Path(folder, name) for name in ("torch.pt", "devshim.pt", "small.pt"))
+
+    def settle():
+        devshim.save(None, small)  # This waits for the background write.
+        if rank == 0:
+            theirs.unlink(missing_ok=True)
+
+    start = time.perf_counter()
+    devshim.save(state, ours, wait=False)
+    first_pause = time.perf_counter() - start
+    pauses = {
+        "torch.save": lambda: rank == 0 and torch.save(state, theirs),
+        "devshim": lambda: devshim.save(state, ours, wait=False),
+    }
+    measured = interleaved(pauses, 1, 3, settle)
+    settle()
+    not_due = interleaved({"devshim": lambda: devshim.save(state, ours, every=1e9, on_signal=True)}, 500, 4)
+    if rank == 0:
+        ranks = f"{devshim.world_size()} rank{'s' * (devshim.world_size() > 1)}"
+        report(f"pause for `save(wait=False)` of 1 GB, {ranks}", measured, 0.3)
+        print(f"| the first such pause, which allocates the copy | | | {duration(first_pause)} |")
+        print(f"| a `save(every=, on_signal=True)` that isn't due | | | {duration(min(not_due['devshim']))} |")
+
+
+def background_saves():
+    for nprocs in (1, 2):
+        with tempfile.TemporaryDirectory() as folder:
+            devshim.spawn(measure_pause, (folder,), nprocs=nprocs, backend="cpu")
+
+
+def extra_bytes(work):
+    """How far this process's resident memory rises during `work`. Linux only."""
+
+    def status(name):
+        return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    before = status("VmRSS")
+    work()
+    return status("VmHWM") - before
+
+
+def measure_sharded(rank, path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (devshim.world_size(),))
+    model = torch.nn.Sequential(*(fully_shard(torch.nn.Linear(3000, 3000), mesh=mesh) for _ in range(4)))
+    fully_shard(model, mesh=mesh)
+    state = {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+    model(torch.ones(1, 3000)).sum().backward()
+    state["optimizer"].step()
+    devshim.barrier()
+    extra = {
+        "save": extra_bytes(lambda: devshim.save(state, path)),
+        "load": extra_bytes(lambda: devshim.load(path, into=state)),
+    }
+    sizes = [parameter.numel() * parameter.element_size() for parameter in model.parameters()]
+    return extra, 3 * sum(sizes), max(sizes)
+
+
+def sharded_memory():
+    with tempfile.TemporaryDirectory() as folder:
+        results = devshim.spawn(measure_sharded, (Path(folder, "run.pt"),), nprocs=4, backend="cpu")
+    (on_rank_zero, state_bytes, largest_bytes), *others = results
+    for call in ("save", "load"):
+        work = f"extra memory for a sharded `{call}` on 4 ranks"
+        ratio = on_rank_zero[call] / state_bytes
+        print(f"| {work}, rank 0 | the state, {state_bytes / 1e6:.0f} MB | 1x | {ratio:.2f}x |")
+        ratio = max(extra[call] for extra, _, _ in others) / largest_bytes
+        print(f"| {work}, other ranks | the largest tensor, {largest_bytes / 1e6:.0f} MB | 1x | {ratio:.2f}x |")

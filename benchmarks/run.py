@@ -16,6 +16,7 @@ BENCHMARKS = [
     *(steps.one_rank, steps.two_ranks, steps.metrics, steps.moving, steps.loading, steps.xla),
     *(launches.importing, launches.spawning, checkpoints.files, growth.sizes, growth.worlds),
     agreements.agreements,
+    *(checkpoints.background_saves, checkpoints.sharded_memory),
     migration.migration,
 ]
 

@@ -43,5 +43,10 @@ def local_part(tensor: Any) -> torch.Tensor:
     return part
 
 
+def has_whole_rows(tensor: Any) -> bool:
+    """Whether this is a DTensor of which each rank holds whole rows, as FSDP2's are. Its columns can then be sliced."""
+    return _is_dtensor(tensor) and all(part.is_replicate() or part.is_shard(0) for part in tensor.placements)
+
+
 def _is_dtensor(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "full_tensor")  # Importing the class would be slow.

@@ -19,6 +19,7 @@ from .._backends.sharding import is_spread, spread_like
 from .._runtime import RankContext
 from .._utils.errors import CheckpointError
 from .fit import DoesNotFit, check_tensor, check_writable
+from .pieces import WHOLE, Piece, pieces_of
 from .reading import OpenedFile
 from .shared_targets import SharedTargets
 
@@ -54,12 +55,24 @@ class Changes:
 
     def fill_later(self, live: torch.Tensor, saved: torch.Tensor) -> None:
         """Copy `saved` into `live` in the last stage."""
-        self.safe_changes.append(lambda: live.copy_(self.values_for(live, saved)))
+        self.safe_changes.append(lambda: self._fill(live, saved))
 
-    def values_for(self, live: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
-        """Return the values of `saved`, spread over the devices if `live` is."""
-        whole = self.file.fetch(saved)
-        return spread_like(whole.detach().to(live.dtype), live) if is_spread(live) else whole
+    def spread_now(self, like: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
+        """Return a new tensor with the values of `saved`, spread over the devices as `like` is."""
+        if pieces_of(like) == [WHOLE]:
+            return self._values_for(like, saved, WHOLE)
+        spread = torch.empty_like(like, requires_grad=False)
+        self._fill(spread, saved)
+        return spread
+
+    def _fill(self, live: torch.Tensor, saved: torch.Tensor) -> None:
+        for piece in pieces_of(live):
+            target = live if piece == WHOLE else live.detach()[piece]
+            target.copy_(self._values_for(target, saved, piece))
+
+    def _values_for(self, live: torch.Tensor, saved: torch.Tensor, piece: Piece) -> torch.Tensor:
+        values = self.file.fetch(saved, piece)
+        return spread_like(values.to(live.dtype), live) if is_spread(live) else values
 
     def allocate_first(self, tensor: torch.Tensor, device: torch.device) -> None:
         """Give a `meta` tensor memory in the first stage. It stays the same object, so an optimizer still has it."""
@@ -89,6 +102,11 @@ class Changes:
 
     def undo(self) -> None:
         self._undo_stack.close()
+
+    def release(self) -> None:
+        """The changes refer back to this object. That cycle would keep the file in memory until it is collected."""
+        for changes in (self.risky_loads, self.last_loads, self.safe_changes):
+            changes.clear()
 
     def finish(self) -> None:
         self._undo_stack.pop_all()  # This frees the backups.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import mmap
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
@@ -11,8 +12,12 @@ import torch
 from .._backends.sharding import gather_whole, local_part
 from .._runtime import Call, RankContext
 from .._utils import compat
+from .._utils.log import log_and_ignore
+from .pieces import WHOLE, pieces_of
 from .plain import is_dense, map_tensors, tensors_in, view_key
 from .snapshot import Snapshot
+
+_MIN_BYTES_FOR_HUGE_PAGES = 1 << 21
 
 
 @dataclasses.dataclass
@@ -53,22 +58,19 @@ def _gather_own_parts(context: RankContext, snapshot: Snapshot) -> None:
 
 
 def _gather_spread_tensors(context: RankContext, snapshot: Snapshot) -> dict[int, torch.Tensor]:
-    """Return whole CPU copies on rank 0, by the id of the spread tensor. A device holds one whole tensor at a time."""
+    """Return whole CPU copies on rank 0, by the id of the spread tensor."""
     copies = {}
     ties = _Ties()
     for _, tensor in sorted(snapshot.spread_tensors.items()):
-        whole = gather_whole(tensor)
-        if context.rank == 0:
-            # A tensor that all ranks hold whole comes back as it is, and the program may go on to change it.
-            is_live = whole.is_cpu and _shares_storage(whole, local_part(tensor))
-            cpu_copy = whole.detach().clone() if is_live else context.backend.download([whole])[0]
+        cpu_copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") if context.rank == 0 else None
+        for piece in pieces_of(tensor):
+            values = gather_whole(tensor if piece == WHOLE else tensor.detach()[piece])
+            if cpu_copy is not None:
+                cpu_copy[piece].copy_(values)
+            del values
+        if cpu_copy is not None:
             copies[id(tensor)] = ties.first_copy(local_part(tensor), cpu_copy)
-        del whole
     return copies
-
-
-def _shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return compat.storage_id(first) == compat.storage_id(second)
 
 
 def _on_host(context: RankContext, contents: Any, copies: dict[int, torch.Tensor]) -> Any:
@@ -124,4 +126,14 @@ def _reuse_or_allocate(buffers: list[torch.Tensor], tensors: list[torch.Tensor])
         unused[buffer.shape, buffer.dtype].append(buffer)
     reused = [unused[t.shape, t.dtype].pop() if unused[t.shape, t.dtype] else None for t in tensors]
     unused.clear()
-    return [torch.empty_like(t, device="cpu") if buffer is None else buffer for t, buffer in zip(tensors, reused)]
+    return [_allocate_like(tensor) if buffer is None else buffer for tensor, buffer in zip(tensors, reused)]
+
+
+def _allocate_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Most of the first background save's pause is page faults. On Linux, huge pages avoid most of those."""
+    if tensor.nbytes < _MIN_BYTES_FOR_HUGE_PAGES or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty_like(tensor, device="cpu")
+    memory = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE)
+    with log_and_ignore("ask for huge pages", OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape)

@@ -13,6 +13,7 @@ from .._utils.frames import warn
 from . import storage
 from .outcomes import raise_on_all_ranks
 from .per_rank import KIND as PER_RANK_KIND
+from .pieces import WHOLE, Piece
 from .plain import is_dense, map_tensors, tensors_in, view_key
 from .state_dicts import kind_of_state
 
@@ -44,18 +45,20 @@ class OpenedFile:
     def is_remote(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._remote_numbers
 
-    def fetch(self, tensor: torch.Tensor) -> torch.Tensor:
+    def fetch(self, tensor: torch.Tensor, piece: Piece = WHOLE) -> torch.Tensor:
         """Return the values of a tensor of `contents`, on any device. All ranks must call this, in the same order."""
+        wanted = tensor.detach() if piece == WHOLE else tensor.detach()[piece]
         if not self.is_remote(tensor):
-            return tensor
+            return wanted
         context = self._context
-        context.channel.barrier(Call("load(), fetching a tensor", (f"tensor {self._remote_numbers[id(tensor)]}",)))
+        details = (f"tensor {self._remote_numbers[id(tensor)]}, shape {tuple(wanted.shape)}",)
+        context.channel.barrier(Call("load(), fetching a tensor", details))
         if context.rank == self._supplier:
-            whole = tensor.detach().resolve_conj().resolve_neg().contiguous().to(context.comm_device)
+            values = wanted.resolve_conj().resolve_neg().contiguous().to(context.comm_device)
         else:
-            whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=context.comm_device)
-        data = context.communicator.broadcast(whole.view(-1).view(torch.uint8), self._supplier)
-        return data.view(tensor.dtype).view(tensor.shape)
+            values = torch.empty(wanted.shape, dtype=wanted.dtype, device=context.comm_device)
+        data = context.communicator.broadcast(values.view(-1).view(torch.uint8), self._supplier)
+        return data.view(wanted.dtype).view(wanted.shape)
 
     def fetch_all(self, value: Any) -> Any:
         """Return a part of `contents` with all its tensors' values, on the CPU."""

@@ -82,10 +82,12 @@ def restore(context: RankContext, into: Any, file: OpenedFile, file_path: str) -
         for stage in (plan, load_what_may_refuse, lambda: changes.run(changes.last_loads)):
             if error := first_error(context, Call("load(), restoring"), _try_stage(context, stage, file_path)):
                 raise error
+        changes.finish()
     except BaseException:
         changes.undo()
         raise
-    changes.finish()
+    finally:
+        changes.release()
     return result[0]
 
 

@@ -35,7 +35,7 @@ def plan_module(changes: Changes, module: nn.Module, saved: Any, path: str) -> N
             if key in filled_later:
                 fetched[key] = filled_later[key]
             elif key in spread:
-                fetched[key] = changes.values_for(spread[key], value)
+                fetched[key] = changes.spread_now(spread[key], value)
             else:
                 fetched[key] = as_kind_of(live.get(key), changes.file.fetch_all(value))
         return fetched

@@ -49,9 +49,9 @@ def _spread_entry(changes: Changes, optimizer: Optimizer, parameter: torch.Tenso
         if type(optimizer).load_state_dict is Optimizer.load_state_dict and current.dtype == parameter.dtype:
             changes.fill_later(current, saved)
             return current
-        return changes.values_for(current, saved)
+        return changes.spread_now(current, saved)
     like = parameter.detach() if saved.shape == parameter.shape else parameter.new_empty(saved.shape)
-    return changes.values_for(like.to(saved.dtype), saved)
+    return changes.spread_now(like.to(saved.dtype), saved)
 
 
 def _back_up(optimizer: Any) -> Undo:

@@ -12,8 +12,8 @@ import devshim
 from support.values import assert_same
 from support.worlds import on
 
-# The matrices are large enough to be sent one by one, and 67 rows divide by neither 2 nor 3.
-WIDTH = 67
+# The matrices are large enough to travel in pieces, and their rows divide by neither 2 nor 3.
+WIDTH = 1031
 
 
 def build(seed, sharded=False, device="cpu", kind=torch.optim.Adam):
@@ -57,7 +57,7 @@ def test_one_file_goes_from_replicated_to_sharded_and_back(ranks, tmp_path, devi
     plain = build(0)
     step(**plain)
     devshim.save(plain, tmp_path / "plain.pt")
-    assert ranks.run(work) == [23, 23, 21]
+    assert ranks.run(work) == [344, 344, 343]
     step(**plain)
     devshim.save(plain, tmp_path / "plain.pt")
     assert_same_file(tmp_path / "sharded.pt", tmp_path / "plain.pt")

@@ -99,11 +99,11 @@ def test_a_background_write_holds_the_values_at_the_call(tmp_path, monkeypatch, 
 
 
 def test_staging_buffers_are_reused_only_once_their_write_is_over(tmp_path, held_write):
-    tensor = torch.zeros(100)
+    tensor = torch.zeros(600_000)
     with torch.inference_mode():
         devshim.save([tensor], tmp_path / "0.pt", wait=False)
     [buffer] = current_context().state(StagingBuffers).buffers
     threading.Timer(0.05, held_write.set).start()
     devshim.save([tensor.add_(1)], tmp_path / "1.pt", wait=False)
     assert current_context().state(StagingBuffers).buffers[0] is buffer
-    assert [devshim.load(tmp_path / f"{n}.pt")[0].sum() for n in (0, 1)] == [0, 100]
+    assert [devshim.load(tmp_path / f"{n}.pt")[0].sum() for n in (0, 1)] == [0, 600_000]

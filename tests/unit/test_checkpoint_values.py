@@ -5,8 +5,10 @@ import collections
 import copy
 import dataclasses
 import enum
+import gc
 import pickle
 import types
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ import torch
 from torch import nn
 
 import devshim
+from devshim._checkpoint import storage
 
 from support.values import assert_same
 
@@ -315,3 +318,20 @@ class Picky:
 def test_per_rank_refuses_what_it_could_not_restore():
     with pytest.raises(TypeError, match="Put it in a dict"):
         devshim.per_rank(3)
+
+
+def test_the_files_contents_are_freed_when_load_returns(path, monkeypatch):
+    read, references = storage.read, []
+
+    def watched_read(path):
+        loaded = read(path)
+        references.append(weakref.ref(loaded.contents["model"]["weight"]))
+        return loaded
+
+    monkeypatch.setattr(storage, "read", watched_read)
+    gc.disable()
+    try:
+        round_trip({"model": FIVES, "step": 1}, {"model": nn.Linear(1, 1), "step": 0}, path)
+        assert references[0]() is None
+    finally:
+        gc.enable()
