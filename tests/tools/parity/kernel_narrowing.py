@@ -75,6 +75,8 @@ def narrowed(kernel, dtype, args, kinds):
     """`args` without the values of these kinds, or None if nothing is left to compare."""
     if any(applies(dtype, args) for kind, applies in CASES.items() if kind in kinds):
         return None
+    if dtype is torch.bool:  # None of the kinds of value applies.
+        return list(args)
     tested = [place for place, operand in enumerate(kernel.operands) if operand.dtype is None]
     args = dict(enumerate(args))
     for kind, remove in VALUES.items():
