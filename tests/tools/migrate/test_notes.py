@@ -108,6 +108,30 @@ CASES = {
             devshim.mark_step()
         """,
     ),
+    "data of each rank's own": (
+        """
+        env = gym.make()
+        env.reset(seed=devshim.rank())
+        total = 0
+        for step in range(9):
+            total += model(devshim.split(batch)).item()  #! metric
+            if env.step(0)[1] > 3:  #! decision
+                break
+        """,
+        """
+        env = gym.make()
+        env.reset(seed=devshim.rank())
+        for step in range(9):
+            for time in range(99):
+                _, reward, done = env.step(0)
+                if done:
+                    break
+            (reward * model(x)).mean().backward()
+            devshim.mark_step()
+            if devshim.reduce(reward) > 3:
+                break
+        """,
+    ),
     "models": (
         """
         class Net(nn.Module):
@@ -121,9 +145,7 @@ CASES = {
         net.no_sync()  #! wrapper
         """,
         """
-        net = nn.Sequential(nn.BatchNorm1d(3))
-        net.apply(initialise)
-        net = devshim.replicate(net, sync_batchnorm=True)
+        net = devshim.replicate(nn.Sequential(nn.BatchNorm1d(3)).apply(initialise), sync_batchnorm=True)
         scale = devshim.replicate(nn.Parameter(torch.ones(1)))
         torch.optim.SGD([*net.parameters(), scale])
         """,

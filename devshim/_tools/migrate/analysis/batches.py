@@ -6,6 +6,7 @@ from typing import NamedTuple
 import libcst as cst
 
 from .program import Program
+from .ranks import depends_on_rank
 from .syntax import argument, index_of, is_integer, method_name, receiver
 from .tree import children
 from .variables import Binding, Variable
@@ -65,6 +66,16 @@ def is_in_batch_loop(program: Program, node: cst.CSTNode, depth: int = 3) -> boo
     return any(is_in_batch_loop(program, call, depth - 1) for call in callers)
 
 
+def seeded_by_rank(program: Program) -> set[cst.CSTNode]:
+    """Return the objects that give each rank data of its own, as an environment does after `reset(seed=rank)`."""
+    seeded: set[cst.CSTNode] = set()
+    for call in program.tree.all(cst.Call):
+        seed = argument(call, 0 if method_name(call) == "seed" else None, "seed")
+        if seed and depends_on_rank(program, seed):
+            seeded.update(program.origins(receiver(call)) if method_name(call) and not program.callee(call) else [call])
+    return seeded
+
+
 def updates(program: Program) -> list[Update]:
     found = [Update(node, _container(node.target), [node.value]) for node in program.tree.all(cst.AugAssign)]
     for call in program.method_calls(*_COLLECTING_METHODS):
@@ -98,6 +109,7 @@ class DataFlow:
         program = self._program
         return any(
             source in program.analysis(batch_loops)
+            or source in program.analysis(seeded_by_rank)
             or program.callee(source) == "devshim.split"
             or (isinstance(source, cst.Call) and self._takes_next_batch(source))
             for source in self.sources(node)

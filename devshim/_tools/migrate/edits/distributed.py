@@ -45,7 +45,8 @@ def edit_collectives(program: Program, rewriter: Rewriter) -> None:
     for node in program.calls(f"{_DIST}.all_reduce"):
         given = argument(node, 1, "op")
         op = _OPS.get(program.name(given).removeprefix(f"{_DIST}.ReduceOp.")) if given else "sum"
-        if op and takes_only(node, "tensor", "op"):
+        is_async = not is_constant(argument(node, None, "async_op") or cst.Name("False"), "False")
+        if op and takes_only(node, "tensor", "op", "async_op") and not is_async and argument(node, 2) is None:
             _write_in_place(program, rewriter, node, "devshim.reduce", cst.SimpleString(f'"{op}"'))
     for node in program.calls(f"{_DIST}.broadcast"):
         if (source := argument(node, 1, "src")) and takes_only(node, "tensor", "src"):

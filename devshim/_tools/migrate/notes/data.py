@@ -42,7 +42,8 @@ def hand_made_batches(program: Program) -> Notes:
     for call in program.calls("devshim.backward"):
         if batches.is_in_batch_loop(program, call):
             continue
-        if not program.calls("devshim.split") and not argument(call, None, "weight"):
+        is_divided = program.calls("devshim.split") or program.analysis(batches.seeded_by_rank)
+        if not is_divided and not argument(call, None, "weight"):
             yield call, messages.HAND_MADE_BATCHES
         if not program.calls("devshim.mark_step"):
             yield call, messages.NO_MARK_STEP
@@ -82,7 +83,8 @@ def fixed_batch_sizes(program: Program) -> Notes:
     for use in uses:
         is_size = isinstance(use, cst.Attribute) and use.attr.value == "batch_size"
         if is_size or (names and isinstance(use, cst.Name | cst.Attribute) and code_of(use) in names):
-            gathered = any(tree.scope[call] is tree.scope[use] for call in program.calls("devshim.gather"))
+            function = tree.enclosing(use, cst.FunctionDef)
+            gathered = any(tree.enclosing(c, cst.FunctionDef) is function for c in program.calls("devshim.gather"))
             if batches.is_in_batch_loop(program, use) and not flow.is_per_rank(use) and not gathered:
                 yield use, messages.FIXED_BATCH_SIZE.format(name=quoted(use))
 

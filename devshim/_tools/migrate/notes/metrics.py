@@ -21,6 +21,7 @@ _REPORTING_FUNCTIONS = (
     "logging.warning",
     "mlflow.log_metric",
 )
+_ACTING_FUNCTIONS = ("devshim.save", "devshim.backward", "torch.save", "sys.exit")
 _REPORTING_METHODS = ("add_scalar", "add_scalars", "info", "log", "set_postfix", "set_description", "writerow")
 
 
@@ -32,7 +33,7 @@ def collected_metrics(program: Program) -> Notes:
         used |= {program.variables.of(source) for arg in call.args for source in flow.sources(arg.value)}
     for update in program.analysis(batches.updates):
         variable = program.variables.of(update.variable)
-        if variable is None or variable in used or not batches.is_in_batch_loop(program, update.node):
+        if variable is None or variable in used:
             continue
         if _is_torchmetrics(program, update) or runs_on_some_ranks(program, update.node):
             continue
@@ -83,7 +84,10 @@ def _outlives_the_batch(program: Program, update: batches.Update) -> bool:
     fresh = [binding for binding in bindings if not isinstance(binding.statement, cst.AugAssign)]
     earlier = [binding for binding in fresh if tree.start[binding.statement] < tree.start[update.node]]
     local = [binding for binding in earlier if tree.scope[binding.target] is tree.scope[update.node]]
-    return not local or not batches.is_in_batch_loop(program, local[-1].target)
+    if batches.is_in_batch_loop(program, update.node):
+        return not local or not batches.is_in_batch_loop(program, local[-1].target)
+    loops = tree.loops_around(update.node)
+    return bool(loops and local and program.calls("devshim.split")) and not tree.contains(loops[0], local[-1].target)
 
 
 def _is_torchmetrics(program: Program, update: batches.Update) -> bool:
@@ -95,13 +99,24 @@ def _changes_the_run(program: Program, branch: cst.If | cst.While) -> bool:
     tree = program.tree
     jumps = [*tree.within(branch, cst.Break), *tree.within(branch, cst.Continue)]
     if isinstance(branch, cst.While) or jumps:
-        return True
+        loops = [branch, *tree.loops_around(branch)] if isinstance(branch, cst.While) else tree.loops_around(branch)
+        # Each rank may leave an inner loop in its own time, such as an episode, if the ranks don't meet in it.
+        return len(loops) < 2 or _communicates(program, loops[0], set())
     if not batches.is_in_batch_loop(program, branch):
         return bool(tree.within(branch, cst.Assign) or tree.within(branch, cst.AugAssign)) or _acts(program, branch)
     return _acts(program, branch)
 
 
+def _communicates(program: Program, node: cst.CSTNode, seen: set[cst.CSTNode]) -> bool:
+    tree = program.tree
+    seen.add(node)
+    meetings = [*program.analysis(batches.batch_loops), *program.calls(*batches.COLLECTIVES, *_ACTING_FUNCTIONS)]
+    if any(tree.contains(node, meeting) for meeting in meetings):
+        return True
+    functions = {program.definition(call.func) for call in tree.within(node, cst.Call)}
+    return any(_communicates(program, function, seen) for function in functions if function and function not in seen)
+
+
 def _acts(program: Program, branch: cst.If) -> bool:
-    acting_functions = ("devshim.save", "devshim.backward", "torch.save", "sys.exit")
     calls = program.tree.within(branch.body, cst.Call)
-    return any(program.callee(call) in acting_functions or method_name(call) == "step" for call in calls)
+    return any(program.callee(call) in _ACTING_FUNCTIONS or method_name(call) == "step" for call in calls)

@@ -39,11 +39,11 @@ def late_initialisation(program: Program) -> Notes:
         for owner in _owners(changed):
             model = models.identities(program, owner)
             placements = [
-                tree.start[call]
+                tree.end[call]
                 for call in program.calls("devshim.replicate")
                 if tree.scope[call] is tree.scope[change] and model & models.identities(program, call)
             ]
-            if program.callee(owner) == "devshim.replicate" or (placements and max(placements) < tree.start[change]):
+            if program.callee(owner) == "devshim.replicate" or (placements and max(placements) <= tree.start[change]):
                 yield change, messages.CHANGED_AFTER_REPLICATE.format(name=quoted(owner))
                 break
 
