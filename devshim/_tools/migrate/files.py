@@ -78,6 +78,8 @@ def _migrate_file(path: Path, *, write: bool) -> Outcome:
         return Outcome(error=f"{path}:1: left alone: it is nested too deeply. Port it by hand.")
     except OSError as error:
         return Outcome(error=f"{path}:1: left alone: {error.strerror}.")
+    except Exception as error:  # One odd file must not stop the others.
+        return Outcome(error=f"{path}:1: left alone: devshim failed on it, which is a bug: {error!r}")
 
 
 def _port_file(path: Path, write: bool) -> Ported:

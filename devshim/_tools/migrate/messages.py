@@ -75,7 +75,9 @@ PLAIN_LOADER = (
     "some ranks: only some ranks make this DataLoader, so it was left as it is. Move its batches with "
     "devshim.to_device, or have all ranks use it through devshim.loader."
 )
-BATCH_ON_DEVICE = "batch on device: devshim.loader has already moved this to the device. Call .cpu() before .numpy()."
+BATCH_ON_DEVICE = (
+    "batch on device: devshim.loader puts `{name}` on the device, and this needs it on the CPU. Use {name}.cpu()."
+)
 WORLD_SIZE = (
     "world size: the answer depends on the number of ranks here. A devshim batch is the same on any number, so drop "
     "the factor."
@@ -83,6 +85,10 @@ WORLD_SIZE = (
 NOT_REPLICATED = (
     "not replicated: `{name}` is trained, but this file doesn't pass it through devshim.replicate. Do that where it "
     "is made, in place of its move, and see that its inputs go through devshim.to_device."
+)
+CONDITIONAL_REPLICATE = (
+    "not replicated: the model is replicated only under this condition, and ranks on the CPU need it too. Take it out "
+    "of the `if`."
 )
 CHANGED_AFTER_REPLICATE = (
     "initialised late: this changes `{name}` after devshim.replicate, and random values differ between ranks. Call "

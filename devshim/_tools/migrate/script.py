@@ -15,4 +15,6 @@ def port_script(content: bytes, name: str, *, new_line_numbers: bool) -> Ported:
     if ported is module:
         return Ported(None, "", lines)
     code = ported.code
+    if error := find_syntax_error(code):
+        raise FileProblem(f"its port would not be valid Python: {error.msg}. Port it by hand.")
     return Ported(code.encode(module.encoding), unified_diff(content.decode(module.encoding), code, name), lines)

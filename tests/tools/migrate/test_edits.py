@@ -94,6 +94,9 @@ EDITS = {
         +with devshim.autocast(torch.bfloat16), devshim.autocast(torch.float16, enabled=fast):
         -    scaler.scale(loss).backward(retain_graph=True)
         +    devshim.backward(scaler.scale(loss), retain_graph=True)
+         for x, y in loader:
+        -    labels.append(y.numpy())
+        +    labels.append(y.cpu().numpy())
     """,
     "seeds": """
          random.seed(n)

@@ -84,7 +84,7 @@ CASES = {
         optimizer = torch.optim.SGD(groups, lr=0.1 * dist.get_world_size())  #! world size
         for x, y in DataLoader(train, batch_size=size):
             x = x.view(size, -1)  #! batch size
-            y.numpy()  #! batch on device
+            model(x).cpu().argmax(1) == y  #! batch on device
         """,
         """
         class Stream(torch.utils.data.IterableDataset): ...
@@ -143,6 +143,9 @@ CASES = {
         scale = nn.Parameter(torch.ones(1))
         torch.optim.SGD([*net.parameters(), scale])  #! not replicated
         net.no_sync()  #! wrapper
+        other = nn.Linear(1, 1)
+        if args.gpu:
+            other.cuda()  #! not replicated
         """,
         """
         net = devshim.replicate(nn.Sequential(nn.BatchNorm1d(3)).apply(initialise), sync_batchnorm=True)
@@ -197,6 +200,7 @@ CASES = {
         device = torch.device("cuda" if use_gpu else "cpu")  #! device option
         size = 512 if use_gpu else 8
         torch.cuda.max_memory_allocated()  #! not portable
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0"  #! not portable
         x.to("cuda:1")  #! device
         torch.cuda.amp.GradScaler()  #! float16
         """,

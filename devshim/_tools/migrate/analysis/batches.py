@@ -54,6 +54,14 @@ def batch_loops(program: Program) -> set[cst.CSTNode]:
     return loops
 
 
+def is_straight_from_loader(program: Program, node: cst.CSTNode) -> bool:
+    """Tell whether a value is a part of a batch, as the loader gave it. It used to be on the CPU, and no longer is."""
+    if isinstance(node, cst.Subscript):
+        return is_straight_from_loader(program, node.value)
+    loops = [binding.statement for binding in program.variables.reaching(node)]
+    return bool(loops) and all(isinstance(loop, cst.For) and is_loader(program, loop.iter) for loop in loops)
+
+
 def is_in_batch_loop(program: Program, node: cst.CSTNode, depth: int = 3) -> bool:
     """Tell whether code runs once for each batch of a loader."""
     tree = program.tree
@@ -109,9 +117,8 @@ class DataFlow:
         program = self._program
         return any(
             source in program.analysis(batch_loops)
-            or source in program.analysis(seeded_by_rank)
             or program.callee(source) == "devshim.split"
-            or (isinstance(source, cst.Call) and self._takes_next_batch(source))
+            or (isinstance(source, cst.Call) and self._takes_own_data(source))
             for source in self.sources(node)
         )
 
@@ -131,8 +138,11 @@ class DataFlow:
             self._inputs[node] = self._find_inputs(node)
         return self._inputs[node]
 
-    def _takes_next_batch(self, call: cst.Call) -> bool:
-        return self._program.callee(call) == "next" and is_loader(self._program, argument(call, 0))
+    def _takes_own_data(self, call: cst.Call) -> bool:
+        program = self._program
+        if method_name(call) and (seeded := program.analysis(seeded_by_rank)):
+            return not seeded.isdisjoint(program.origins(receiver(call)))
+        return program.callee(call) == "next" and is_loader(program, argument(call, 0))
 
     def _find_inputs(self, node: cst.CSTNode) -> list[cst.CSTNode]:
         program = self._program
@@ -140,6 +150,8 @@ class DataFlow:
             return []
         if isinstance(node, cst.Call):
             if program.callee(node) in (*COLLECTIVES, "devshim.split"):
+                return []
+            if program.callee(node) == "len" and program.analysis(_splits_another_dimension):
                 return []
             if returned := program.returned_by(node):
                 return [*returned]
@@ -177,6 +189,12 @@ class DataFlow:
             if len(tuples) == len(origins):
                 return [node.elements[binding.indices[0]].value for node in tuples]
         return [binding.value]
+
+
+def _splits_another_dimension(program: Program) -> bool:
+    """Tell whether the samples are columns, as a recurrent network's are, so that `len` doesn't count them."""
+    dimensions = [argument(call, 1, "dim") for call in program.calls("devshim.split")]
+    return bool(dimensions) and all(dimension and not is_integer(dimension, 0) for dimension in dimensions)
 
 
 def _container(node: cst.BaseExpression) -> cst.BaseExpression:

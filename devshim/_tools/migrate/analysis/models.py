@@ -16,7 +16,7 @@ _FUNCTIONS_THAT_KEEP_THE_MODEL = {
     *("devshim.to_device", "torch.compile"),
 }
 _METHODS_THAT_KEEP_THE_MODEL = {"to", "cuda", "cpu", "train", "eval", "apply", "float", "double", "half", "bfloat16"}
-_MODULE_METHODS = ("parameters", "named_parameters", "state_dict", "load_state_dict", "train", "eval", "zero_grad")
+_MODULE_METHODS = ("parameters", "named_parameters", "modules", "eval", "zero_grad")
 
 
 def identities(program: Program, node: cst.CSTNode | None) -> set[cst.CSTNode]:

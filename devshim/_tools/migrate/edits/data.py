@@ -1,11 +1,11 @@
 """Edits DataLoaders, distributed samplers and torch_xla's loaders."""
 
 from .. import messages
-from ..analysis.batches import DATA_LOADERS
+from ..analysis.batches import DATA_LOADERS, is_straight_from_loader
 from ..analysis.program import Program
 from ..analysis.ranks import DISTRIBUTED_SAMPLERS, is_distributed, runs_on_some_ranks
 from ..analysis.syntax import argument, receiver, takes_only
-from ..rewriter import Rewriter, call, expression
+from ..rewriter import Rewriter, call, expression, method
 
 _XLA_LOADERS = (
     "torch_xla.distributed.parallel_loader.MpDeviceLoader",
@@ -27,6 +27,12 @@ def edit_loaders(program: Program, rewriter: Rewriter) -> None:
             rewriter.notes.append((loader, messages.UNSHARDED_LOADER))
         else:
             rewriter.replace(loader, call("devshim.loader", loader))
+
+
+def edit_batches_read_by_numpy(program: Program, rewriter: Rewriter) -> None:
+    for node in program.method_calls("numpy"):
+        if is_straight_from_loader(program, batch := receiver(node)):
+            rewriter.replace(node, node.with_changes(func=method(call(method(batch, "cpu")), "numpy")))
 
 
 def edit_samplers(program: Program, rewriter: Rewriter) -> None:

@@ -7,7 +7,7 @@ from ..analysis import batches
 from ..analysis.batches import DataFlow
 from ..analysis.program import Program
 from ..analysis.ranks import DISTRIBUTED_SAMPLERS
-from ..analysis.syntax import argument, code_of, receiver
+from ..analysis.syntax import argument, code_of, method_name, receiver
 from .note import Notes, quoted
 
 _DATA = "torch.utils.data"
@@ -42,7 +42,7 @@ def hand_made_batches(program: Program) -> Notes:
     for call in program.calls("devshim.backward"):
         if batches.is_in_batch_loop(program, call):
             continue
-        is_divided = program.calls("devshim.split") or program.analysis(batches.seeded_by_rank)
+        is_divided = bool(program.calls("devshim.split")) or bool(program.analysis(batches.seeded_by_rank))
         if not is_divided and not argument(call, None, "weight"):
             yield call, messages.HAND_MADE_BATCHES
         if not program.calls("devshim.mark_step"):
@@ -62,10 +62,23 @@ def loaders(program: Program) -> Notes:
             yield call, messages.PLAIN_LOADER
         elif _is_stream(program, argument(call, 0, "dataset")) and not argument(wrapped[call], None, "shard"):
             yield call, messages.STREAM
-    for call in program.method_calls("numpy"):
-        bindings = program.variables.reaching(receiver(call))
-        if any(binding.statement in program.analysis(batches.batch_loops) for binding in bindings):
-            yield call, messages.BATCH_ON_DEVICE
+
+
+def batches_on_the_cpu(program: Program) -> Notes:
+    """Find parts of a batch that the program never moved, and uses with NumPy or with tensors on the CPU."""
+    tree = program.tree
+    flow = program.analysis(DataFlow)
+    groups = [[node.left, node.right] for node in tree.all(cst.BinaryOperation)]
+    groups += [[node.left, node.comparisons[0].comparator] for node in tree.all(cst.Comparison)]
+    groups += [[receiver(call), call.args[0].value] for call in program.method_calls("eq", "ne") if call.args]
+    for operands in groups:
+        for batch, other in (operands, operands[::-1]):
+            if batches.is_straight_from_loader(program, batch) and _is_on_cpu(program, other):
+                yield batch, messages.BATCH_ON_DEVICE.format(name=quoted(batch))
+    for call in tree.all(cst.Call):
+        for arg in call.args if program.callee(call).startswith(("numpy.", "sklearn.", "matplotlib.")) else ():
+            if batches.is_straight_from_loader(program, arg.value) and flow.is_per_rank(arg.value):
+                yield arg.value, messages.BATCH_ON_DEVICE.format(name=quoted(arg.value))
 
 
 def fixed_batch_sizes(program: Program) -> Notes:
@@ -121,3 +134,12 @@ def _is_in_constructor_of_dataset(program: Program, call: cst.Call) -> bool:
 def _is_stream(program: Program, dataset: cst.CSTNode | None) -> bool:
     classes = [program.definition(origin.func) for origin in program.origins(dataset) if isinstance(origin, cst.Call)]
     return any(name.endswith(".IterableDataset") for definition in classes for name in program.bases(definition))
+
+
+def _is_on_cpu(program: Program, node: cst.CSTNode) -> bool:
+    """Recognise the result of `.cpu()`, also after more methods, as in `output.cpu().argmax(1)`."""
+    return any(method_name(origin) == "cpu" for origin in program.origins(node, _unwrap_method))
+
+
+def _unwrap_method(program: Program, call: cst.Call) -> cst.BaseExpression | None:
+    return None if program.callee(call) or method_name(call) in (None, "cpu", "to") else receiver(call)

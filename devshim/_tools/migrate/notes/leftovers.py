@@ -79,11 +79,17 @@ def devices_and_tests(program: Program) -> Notes:
     for call in program.calls(*devices.AVAILABILITY_TESTS):
         if _has_an_effect(program, call):
             yield call, messages.AVAILABILITY
-    for node in (*tree.all(cst.Subscript), *program.calls("os.environ.get", "os.getenv")):
+
+
+def environment_variables(program: Program) -> Notes:
+    for node in (*program.tree.all(cst.Subscript), *program.calls("os.environ.get", "os.getenv")):
         variable = environment_variable(program, node)
         if variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE") and node not in program.variables.targets:
             cure = "Use devshim.rank() and devshim.world_size(), which work under every launcher."
             yield node, messages.NO_PORTABLE_FORM.format(name=f"The variable {variable}", cure=cure)
+        elif variable == "CUDA_VISIBLE_DEVICES" and node in program.variables.targets:
+            cure = "Set it in the shell: devshim starts one rank for each GPU that it sees there."
+            yield node, messages.NO_PORTABLE_FORM.format(name=f"Setting {variable}", cure=cure)
 
 
 def seeds_and_precision(program: Program) -> Notes:

@@ -23,6 +23,19 @@ def unreplicated_models(program: Program) -> Notes:
                 yield call, messages.NOT_REPLICATED.format(name=quoted(trained))
 
 
+def conditional_replication(program: Program) -> Notes:
+    """Find `if args.cuda: replicate(model)`, which leaves CPU ranks out."""
+    tree = program.tree
+    calls = program.calls("devshim.replicate")
+    for call in calls:
+        branch = tree.parent.get(tree.block_of(call))
+        model = models.identities(program, call)
+        if not isinstance(branch, cst.If) or branch.orelse or any(tree.contains(branch, made) for made in model):
+            continue
+        if not any(model & models.identities(program, other) for other in calls if not tree.contains(branch, other)):
+            yield call, messages.CONDITIONAL_REPLICATE
+
+
 def late_initialisation(program: Program) -> Notes:
     tree = program.tree
     changes: list[tuple[cst.CSTNode, cst.BaseExpression]] = [
