@@ -63,7 +63,7 @@ class Padding:
                 )
             shape[dim] = self._padded_length(shape[dim], path)
         is_exact_dtype = not (tensor.is_floating_point() or tensor.is_complex())
-        if is_exact_dtype and torch.tensor(fill).to(tensor).item() != fill:
+        if is_exact_dtype and torch.tensor(fill, device="cpu").to(tensor).item() != fill:
             raise ValueError(f"pad= fills {path} with {fill!r}, which {tensor.dtype} can't hold. Give one that it can.")
         padded = tensor.new_full(shape, fill)
         padded[tuple(slice(size) for size in tensor.shape)] = tensor

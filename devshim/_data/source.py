@@ -130,6 +130,12 @@ class DataSource:
             settings = f"batch_size={batching.batch_size}, drop_last={batching.drop_last}, {settings}"
         return f"dataset: {_describe_dataset(self.dataset)}", settings
 
+    def pins_each_batch_anew(self) -> bool:
+        """Whether every batch comes from a worker through the DataLoader's pinning thread, and so is new memory."""
+        if not (self.num_workers and self.data.pin_memory):
+            return False
+        return self.is_indexed or (self.is_sample_stream and not self.is_split)
+
     def dataset_length(self) -> int | None:
         return _len_or_none(self.dataset)
 

@@ -158,7 +158,9 @@ def _read(context: RankContext, source: DataSource, cpu_batches: Sweep, padding:
     with contextlib.closing(cpu_batches):
         padded = cpu_batches if padding is None else _pad(cpu_batches, padding)
         # Without workers, the loop may steer what is read next, so nothing is read before the loop asks for it.
-        yield from move_to_device(padded, context, reads_ahead=source.num_workers > 0)
+        yield from move_to_device(
+            padded, context, reads_ahead=source.num_workers > 0, are_freshly_pinned=source.pins_each_batch_anew()
+        )
 
 
 def _pad(batches: Iterator[LocalBatch], padding: Padding) -> Iterator[LocalBatch]:

@@ -27,7 +27,7 @@ def as_pickle_buffer(tensor: torch.Tensor) -> pickle.PickleBuffer:
 def tensor_from_buffer(buffer: Any, dtype: torch.dtype) -> torch.Tensor:
     """Return a flat tensor that shares the memory of a writable buffer."""
     if len(buffer) == 0:  # torch.frombuffer refuses an empty one.
-        return torch.empty(0, dtype=dtype)
+        return torch.empty(0, dtype=dtype, device="cpu")
     return torch.frombuffer(buffer, dtype=dtype)
 
 

@@ -2,13 +2,16 @@
 
 import itertools
 import warnings
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
 
 import devshim
+from devshim._backends import eager
 
 from support.devices import gpus_with_a_context
 from support.worlds import on
@@ -125,3 +128,64 @@ def test_after_the_caller_used_cuda_each_rank_touches_only_its_own_gpu(world, tm
 def test_more_ranks_than_gpus_points_to_the_cpu():
     with pytest.raises(ValueError, match=r"nprocs is \d+, but cuda has.*backend 'cpu'"):
         devshim.spawn(print, nprocs=torch.cuda.device_count() + 1, backend="cuda")
+
+
+@on("cuda1")
+@pytest.mark.parametrize(("num_workers", "pin_memory", "copies"), [(1, True, 0), (1, False, 4), (0, True, 4)])
+def test_only_a_batch_that_workers_pinned_is_sent_without_another_copy(ranks, num_workers, pin_memory, copies):
+    def work(_):
+        data = DataLoader(range(8), 2, num_workers=num_workers, pin_memory=pin_memory)
+        with mock.patch.object(eager, "_pinned_copy", wraps=eager._pinned_copy) as pinned_copy:
+            return torch.cat(list(devshim.loader(data))).tolist(), pinned_copy.call_count
+
+    assert ranks.run(work) == [(list(range(8)), copies)]
+
+
+def train_save_and_load(path):
+    model = devshim.replicate(make_model())
+    optimizer = torch.optim.Adam(model.parameters())
+    batches = devshim.loader(DataLoader(torch.arange(39.0, device="cpu").view(13, 3), 7))
+    state = {"model": model, "optimizer": optimizer, "batches": batches, "rng": devshim.seed(0), "loss": np.float32(1)}
+    for x in batches:
+        reduce_afterwards(model, model(x).mean(), len(x))
+        optimizer.step()
+    devshim.save(state, path)
+    return devshim.load(path, into=state)["batches"].epoch
+
+
+def samples_of(data, **options):
+    return sorted(n for batch in devshim.loader(data, **options) for n in devshim.gather(batch).tolist())
+
+
+def weighted():
+    return WeightedRandomSampler(torch.ones(6, device="cpu"), 6, replacement=False)
+
+
+# Each is what to do with a path, and its result on two ranks.
+UNDER_A_DEFAULT_DEVICE = {
+    "loader": (lambda _: samples_of(DataLoader(range(6), 4)), [*range(6)]),
+    "shuffle": (lambda _: samples_of(DataLoader(range(6), 4, shuffle=True)), [*range(6)]),
+    "workers": (lambda _: samples_of(DataLoader(range(6), 4, shuffle=True, num_workers=1)), [*range(6)]),
+    "sampler": (lambda _: samples_of(DataLoader(range(6), 4, sampler=weighted())), [*range(6)]),
+    "data on the GPU": (lambda _: samples_of(DataLoader(torch.arange(6), 4, shuffle=True)), [*range(6)]),
+    "stream": (lambda _: samples_of([torch.arange(6, device="cpu")], shard=True), [*range(6)]),
+    "split": (lambda _: devshim.gather(devshim.split(torch.arange(3))).tolist(), [0, 1, 2]),
+    "empty gather": (lambda _: devshim.gather(torch.ones(devshim.rank(), device="cpu")).tolist(), [1]),
+    "empty gather on the GPU": (lambda _: devshim.gather(torch.ones(devshim.rank())).tolist(), [1]),
+    "gather of arrays": (lambda _: devshim.gather(np.ones(devshim.rank())).tolist(), [1]),
+    "reduce": (lambda _: devshim.reduce([1, 0.5, np.float64(2), torch.ones(())], "sum"), [2, 1.0, 4, 2]),
+    "reduce with a weight": (lambda _: devshim.reduce(4.0 * devshim.rank(), weight=1 + 2 * devshim.rank()), 3),
+    "reduce on the CPU": (lambda _: devshim.reduce(torch.ones(0, device="cpu")).device.type, "cpu"),
+    "broadcast": (lambda _: devshim.broadcast([torch.ones(n, device="cpu") for n in (0, 1)])[1].tolist(), [1]),
+    "training": (train_save_and_load, 1),
+}
+
+
+@on("cuda2")
+@pytest.mark.parametrize(("action", "expected"), UNDER_A_DEFAULT_DEVICE.values(), ids=UNDER_A_DEFAULT_DEVICE)
+def test_the_default_device_may_be_the_gpu(ranks, tmp_path, action, expected):
+    def work(_):
+        with torch.device("cuda"):
+            return action(tmp_path / "run.pt")
+
+    assert ranks.run(work) == [expected] * 2
