@@ -80,6 +80,14 @@ _FRAMEWORKS = (
     "pytorch_lightning.",
     "transformers.Trainer",
     "deepspeed.initialize",
+    "horovod.",
+    "ignite.engine.",
+    "torch.distributed.fsdp.",
+    "torch.distributed.pipelining.",
+    "torch.distributed.rpc.",
+    "torch.distributed.tensor.",
+    "torch_xla.distributed.fsdp.",
+    "torch_xla.distributed.spmd.",
 )
 
 

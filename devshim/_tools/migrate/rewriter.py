@@ -103,16 +103,19 @@ class Rewriter:
         if node in self._edits:
             results = [result for new in self._edits.pop(node) for result in self._rebuild(new)]
         else:
-            results = self._rebuild_children(node)
+            results = self._rebuild_children(self._with_moved_comments(node))
         if node in self._tree.start:
             for result in results:
                 if result not in self._tree.start:
                     self.predecessors.setdefault(result, node)
         return results
 
-    def _rebuild_children(self, node: cst.CSTNode) -> list[cst.CSTNode]:
+    def _with_moved_comments(self, node: cst.CSTNode) -> cst.CSTNode:
         if isinstance(node, cst.SimpleStatementLine | cst.BaseCompoundStatement) and node in self._moved_comments:
-            node = node.with_changes(leading_lines=[*node.leading_lines, *self._moved_comments[node]])
+            return node.with_changes(leading_lines=[*node.leading_lines, *self._moved_comments[node]])
+        return node
+
+    def _rebuild_children(self, node: cst.CSTNode) -> list[cst.CSTNode]:
         changes: dict[str, Any] = {}
         for name in child_fields(type(node)):
             value = getattr(node, name)
@@ -129,7 +132,16 @@ class Rewriter:
         elif isinstance(node, cst.IndentedBlock | cst.Module):
             changes["body"], left_over = _attach_comments(changes["body"])
             changes["footer"] = [*left_over, *node.footer]
-        return [dataclasses.replace(node, **changes)]
+        elif isinstance(node, cst.If) and not changes["body"].body and self._is_plain_guard(node):
+            return [*node.leading_lines, *(cst.EmptyLine(comment=text) for text in comments_in(changes["body"]))]
+        return [dataclasses.replace(node, **changes)]  # LibCST writes `pass` for a block that is empty.
+
+    def _is_plain_guard(self, branch: cst.If) -> bool:
+        """Tell whether an `if` can go with its last statement: it has no other branch, and its test calls nothing."""
+        tree = self._tree
+        if branch not in tree.parent or branch.orelse or isinstance(tree.parent[branch], cst.If):
+            return False
+        return not tree.within(branch.test, cst.Call) and not tree.within(branch.test, cst.NamedExpr)
 
 
 def _comment_line(end_of_line: cst.TrailingWhitespace) -> list[cst.EmptyLine]:

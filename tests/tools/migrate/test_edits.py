@@ -54,6 +54,11 @@ EDITS = {
              return x.to(where), where == "cuda"
          step(x, device)
     """,
+    "a device that gets its index later": """
+        -kind = torch.accelerator.current_accelerator()
+        +kind = torch.device(devshim.device().type)
+         x.to(f"{kind}:{index}")
+    """,
     "a device in a class of settings": """
          class Config:
         -    device = "cuda"
@@ -151,6 +156,17 @@ EDITS = {
         -torch.multiprocessing.spawn(main, args=(2,), nprocs=2, join=True)
         +devshim.spawn(main, args=(2,), nprocs=2)
     """,
+    "blocks that lose their last statement": """
+         def main():
+        -    if distributed:
+        -        dist.init_process_group()  # NCCL
+        +    # NCCL
+             if is_ready():
+        -        dist.destroy_process_group()
+        +        pass
+        -    nn.Linear(dist.get_rank(), 1).cuda()
+        +    devshim.replicate(nn.Linear(devshim.rank(), 1))
+    """,
     "torch_xla": """
         -import torch_xla
         -import torch_xla.core.xla_model as xm
@@ -200,6 +216,7 @@ LEFT_ALONE = {
     "work after the others return": "def f():\n    if devshim.rank():\n        return\n    torch.save(m.state_dict(), 'a')",
     "a subgroup": "dist.all_reduce(x, group=pair)\ndist.barrier(pair)",
     "another framework": "from accelerate import Accelerator\nAccelerator().prepare(DataLoader(x))",
+    "FSDP": "dist.init_process_group()\ndist.fsdp.fully_shard(model)\nloss.backward()",
     "a variable named devshim": "def f(devshim):\n    return x.cuda()",
 }  # fmt: skip
 

@@ -108,7 +108,7 @@ def is_inside_context(program: Program, node: cst.CSTNode, *names: str, depth: i
 def _returns_on_some_ranks(program: Program, statement: cst.CSTNode) -> bool:
     return (
         isinstance(statement, cst.If)
-        and isinstance(statements_of(statement.body)[-1], cst.Return)
+        and any(isinstance(last, cst.Return) for last in statements_of(statement.body)[-1:])
         and depends_on_rank(program, statement.test)
     )
 

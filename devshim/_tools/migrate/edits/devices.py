@@ -1,5 +1,7 @@
 """Edits the choice of a device: `"cuda"`, `torch.device(...)`, and the tests of `torch.cuda.is_available()`."""
 
+import itertools
+
 import libcst as cst
 
 from .. import messages
@@ -26,7 +28,7 @@ def edit_choices(program: Program, rewriter: Rewriter) -> None:
                 isinstance(outer, cst.Call) and program.callee(outer) == "torch.device" and len(outer.args) == 1
             )
             if isinstance(outer, cst.Call) and is_wrapped:
-                _replace_device(program, rewriter, outer, [])
+                _replace_device(program, rewriter, outer, [outer])
             else:
                 _replace_device(program, rewriter, choice, values)
             _note_lost_options(program, rewriter, tests, choice)
@@ -39,7 +41,7 @@ def edit_names(program: Program, rewriter: Rewriter) -> None:
     """An accelerator's name becomes `devshim.device()`, where torch will read it as a device."""
     for call in program.calls("torch.device", *devices.CURRENT_DEVICE[1:]):
         if devices.names_accelerator(program, call) and not _is_alternative(program, call):
-            _replace_device(program, rewriter, call, [])
+            _replace_device(program, rewriter, call, [call])
     for value in devices.device_arguments(program):
         if is_rank(program, value) or program.comes_from(value, "torch.cuda.current_device"):
             _replace_device(program, rewriter, value, [])
@@ -180,6 +182,9 @@ def _replace_device(
 
 def _spelling(program: Program, values: list[cst.BaseExpression]) -> str:
     """Keep a device's name a string if the program treats it as one: a `torch.device` never equals "cuda"."""
+    if not program.analysis(_given_an_index).isdisjoint(values):
+        is_string = all(isinstance(value, cst.BaseString) for value in values)
+        return "devshim.device().type" if is_string else "torch.device(devshim.device().type)"
     strings = [value for value in values if isinstance(value, cst.BaseString)]
     # A name that this file never uses as a device is for other files, and nobody knows what they do with it.
     as_devices = program.analysis(_used_as_devices)
@@ -187,6 +192,19 @@ def _spelling(program: Program, values: list[cst.BaseExpression]) -> str:
         is_indexed = any(string_value(value) not in ("cuda", "xla", "mps", "cpu") for value in values)
         return "str(devshim.device())" if is_indexed else "devshim.device().type"
     return "devshim.device()"
+
+
+def _given_an_index(program: Program) -> set[cst.CSTNode]:
+    """Find the devices in `f"{device}:{index}"`, which must not have an index already."""
+    return {
+        origin
+        for text in program.tree.all(cst.FormattedString)
+        for part, following in itertools.pairwise(text.parts)
+        if isinstance(part, cst.FormattedStringExpression)
+        and isinstance(following, cst.FormattedStringText)
+        and following.value == ":"
+        for origin in program.origins(part.expression)
+    }
 
 
 def _used_as_devices(program: Program) -> set[cst.CSTNode]:

@@ -26,6 +26,7 @@ _NOTED_ELSEWHERE = (*devices.AVAILABILITY_TESTS, *DEVICE_SEEDS, *DISTRIBUTED_SAM
 _CURES = {
     "device_count": "For the number of ranks, call devshim.world_size() in a rank. spawn uses every device by default.",
     "Tensor": "Make the tensor with dtype= and device=devshim.device().",
+    "current_accelerator": "Use devshim.device().",
     "Event": "To time a step, call devshim.mark_step(wait=True) and read the clock.",
     "autocast": "Use `with devshim.autocast():` inside the function.",
     "gather": "Use devshim.gather, which returns all ranks' values joined.",
