@@ -17,8 +17,15 @@ from .port import port
 
 _END_OF_CELL = "__devshim_end_of_cell__\n"
 _PLACEHOLDER = re.compile(r"__devshim_magic_(\d+)__(; )?")
-# `!ls`, `%cd x`, `files = !ls` and `model?`. After `%time` comes Python, which is ported.
-_MAGIC = re.compile(r"(?P<indent>[ \t]*)(?:(?P<timed>%time +)|(?:[\w., ]+=\s*)?[!%?]|[\w.*]+\?\??\s*$)")
+_MAGIC = re.compile(
+    r"""(?P<indent>[ \t]*)(?:
+        (?P<timed>%time\ +)                  # What follows is Python, and is ported.
+        | (?:[\w., ]+=\s*)?[!%?]             # `!ls`, `%cd x` and `files = !ls`
+        | [\w.*]+\?\??\s*$                   # `model?`
+        | (?:pip|conda|cd|ls|mkdir|cat)\s    # IPython takes these without their `%`.
+    )""",
+    re.VERBOSE,
+)
 _CELL_MAGIC = re.compile(r"\s*%%(\w+)")
 _CELL_MAGICS_AROUND_PYTHON = ("time", "timeit", "capture", "prun")
 

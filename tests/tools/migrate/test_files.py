@@ -104,7 +104,7 @@ def test_a_failed_write_leaves_the_file_whole(folder, monkeypatch, capsys):
 
 def test_a_notebook_with_magics(folder, capsys):
     shell = "!echo it's x.cuda() \\\n  --more (\n%matplotlib inline\nfiles = !ls\n"
-    untouched = ["%%bash\nx.cuda()", "s = '''\n%d x.cuda()\n'''\nr = (7\n% 2)\nth.zeros?", ""]
+    untouched = ["%%bash\nx.cuda()", "pip install torch", "s = '''\n%d x.cuda()\n'''\nr = (7\n% 2)\nth.zeros?", ""]
     before = [
         f"{shell}import torch as th",
         "%%time\nif x:\n    !ls\n    %time y = x.cuda()\n\nth.cuda.Stream()\n# end\n",
