@@ -246,6 +246,7 @@ class _Planner:
             _check_header(saved, "generators", seed.STATE_VERSION, path)
             changes.last_loads.append(RiskyLoad(path, lambda: saved, lambda: lambda: None, live.load_state_dict))
         elif isinstance(live, SavedLoader):
+            _check_header(saved, "loader", live.state_dict()["version"], path)  # type: ignore[attr-defined]
             changes.last_loads.insert(0, self._load_with_backup(live, saved, path))
         elif isinstance(live, torch.amp.GradScaler) and saved == {}:  # It was disabled on the backend that saved it.
             return

@@ -269,3 +269,17 @@ def test_a_signal_to_one_rank_makes_all_write_and_stop(ranks, tmp_path):
     line = f"devshim: got SIGUSR1, saved {tmp_path / 'x.pt'}, and stopped\n"
     assert ranks.run(work) == [(143, line, 3)] + [(143, "", 3)] * (ranks.size - 1)
     assert os.listdir(tmp_path) == ["x.pt"]
+
+
+@on("cpu1 cpu2")
+def test_a_timed_write_in_a_last_batch_waits_for_the_next_call(ranks, tmp_path):
+    def work(_):
+        def writes(num_batches, **options):
+            batches = devshim.loader(DataLoader(range(2 * num_batches), 2))
+            path = tmp_path / ("one.pt" if num_batches == 1 else "three.pt")
+            return [devshim.save({"batches": batches}, path, **options) for _ in range(2) for _ in batches]
+
+        return writes(1, every=0), writes(3), writes(3, every=0)
+
+    # A loader with one batch is always in its last, and must still be saved.
+    assert ranks.run(work) == [([False, True], [True] * 6, [True, True, False] * 2)] * ranks.size
