@@ -5,6 +5,9 @@ caller (supervisor.py)
     reaper (reaper.py)            reports the workers' exits, and ends them all with the launch or the caller
       worker (worker.py)          runs one rank, or several replica threads
         DataLoader workers
+
+`devshim run` is a `spawn` of `run_script`. While the ranks run, they reach the caller through requests.py, for their
+log records (logs.py), for `breakpoint()` (debugger.py) and to have stop signals passed on (signal_relay.py).
 """
 
 from .script import Script, ScriptExit, run_script

@@ -302,6 +302,12 @@ class Supervisor:
         deadline = time.monotonic() + _EXIT_SECONDS
         while len(self._exits) < self._plan.num_processes and time.monotonic() < deadline:
             self._handle_events(timeout=1)
+        if len(self._exits) < self._plan.num_processes:
+            print(
+                f"devshim: a rank's threads or atexit functions still ran {_EXIT_SECONDS:g} s after its end, and were "
+                "stopped. Wait for that work before the function or the script ends.",
+                file=sys.stderr,
+            )
 
     def _kill_workers(self) -> None:
         """Tell the reaper to kill every descendant, and wait until it has done so and exited."""

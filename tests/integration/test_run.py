@@ -104,6 +104,12 @@ def test_the_exit_code_is_the_scripts(command, tmp_path, monkeypatch, text, expe
     assert (code, out) == (expected_code, expected_out) and "Traceback" not in err
 
 
+def test_a_thread_that_outlasts_the_script_is_not_stopped_in_silence(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor, "_EXIT_SECONDS", 0.1)
+    path = script(tmp_path, "import threading\nthreading.Timer(1000, print).start()")
+    assert "threads or atexit functions still ran" in command("run", path)[2]
+
+
 def test_an_exception_gives_one_traceback_of_the_scripts_own_frames(command, tmp_path):
     script(tmp_path, "class NoData(Exception): pass", "errors_next_door.py")
     text = """
