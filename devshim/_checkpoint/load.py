@@ -51,6 +51,8 @@ def load(path: str | os.PathLike[str], into: Any = None, *, missing_ok: bool = F
     raise_on_all_ranks(context, Call("load()", (f"path={path!r}",)), context.state(BackgroundWriter).finish())
     is_sharded = context.channel.all_reduce(Call("load(), choosing who reads"), is_sharded_here, any)
 
+    if TOOL_HOOKS.before_load:
+        TOOL_HOOKS.before_load(path)
     read = read_on_one_rank if is_sharded else read_on_all_ranks
     try:
         file = read(context, TOOL_HOOKS.redirect_path(path) if TOOL_HOOKS.redirect_path else path)

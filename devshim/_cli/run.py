@@ -9,7 +9,7 @@ from .._runtime import current_context
 from .._runtime.control import DEFAULT_TIMEOUT
 from .._utils.frames import is_devshim_file
 
-_INTERRUPTED_EXIT_CODE = 130
+INTERRUPTED_EXIT_CODE = 130
 
 
 def main(arguments: list[str]) -> int:
@@ -45,7 +45,7 @@ def main(arguments: list[str]) -> int:
         )
     except KeyboardInterrupt:
         print("devshim: interrupted", file=sys.stderr)
-        return _INTERRUPTED_EXIT_CODE
+        return INTERRUPTED_EXIT_CODE
     except Exception as error:
         print_error(error)
         return 1

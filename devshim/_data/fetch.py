@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .._runtime.hooks import TOOL_HOOKS
 from .._utils.rng import seed_cpu_generators
 
 
@@ -10,6 +11,8 @@ def fetch_samples(data_loader: Any, indices: list[Any]) -> Any:
     dataset = data_loader.dataset
     if data_loader.batch_sampler is None:  # With `batch_size=None`, the dataset gets all the indices at once.
         return dataset[indices]
+    if TOOL_HOOKS.read_samples:
+        return TOOL_HOOKS.read_samples(dataset, indices)
     if getattr(dataset, "__getitems__", None):
         return dataset.__getitems__(indices)
     return [dataset[index] for index in indices]

@@ -76,6 +76,8 @@ def loader(
     padding = None if pad is None else Padding(pad, buckets)
     if steps is not None:
         steps = check_int(steps, "steps", 1)
+    if TOOL_HOOKS.on_loader:
+        TOOL_HOOKS.on_loader(data, per_rank)
     return Batches(_Arguments(data, per_rank, shard, steps, padding))
 
 

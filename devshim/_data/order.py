@@ -47,7 +47,8 @@ class SweepOrder:
         batch_per_rank = self._source.per_rank and not self._source.fixed_batching
         leftover = list(self._index_batches(plan.leftover)) if plan.leftover else []
         batches = self._index_batches(plan)
-        all_steps = splitting.group_into_steps(batches, num_shards, batch_per_rank, self._count_certain_steps(plan))
+        min_size = self._source.min_step_size(num_shards)
+        all_steps = splitting.group_into_steps(batches, min_size, batch_per_rank, self._count_certain_steps(plan))
         for step in itertools.islice(all_steps, plan.skip_steps, None):
             indices_per_rank = [
                 splitting.take_local_batch(leftover + step, rank, num_shards, batch_per_rank)

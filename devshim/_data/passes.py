@@ -183,7 +183,8 @@ class Pass:
         if self._context.world_size > 1:
             self._record_batch(state, local)
         self._is_in_step = True
-        show_batch_to_tools(local.batch)
+        source = self._loader.opener.source
+        show_batch_to_tools(local.batch, state.position.steps_in_pass - 1, source.per_rank or not source.is_split)
 
     def _pause_sweep(self, state: PassState) -> None:
         loader = self._loader

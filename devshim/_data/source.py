@@ -19,6 +19,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from .._runtime.hooks import TOOL_HOOKS
 from .._utils import compat, pytree
 from .._utils.rng import ForkedRNG, derive_seed
 from .plan import SweepPlan, TooFewSamples
@@ -159,6 +160,12 @@ class DataSource:
         batch_size = self.fixed_batching.batch_size
         return batch_size * num_shards if self.per_rank else batch_size
 
+    def min_step_size(self, num_shards: int) -> int:
+        """Return the fewest samples that make a step. A tool can have one rank take the steps of several."""
+        has_room = self.fixed_batching is not None and self.fixed_batching.batch_size >= TOOL_HOOKS.min_batch_size
+        would_join = self.is_split and self.is_indexed and has_room
+        return TOOL_HOOKS.min_batch_size if num_shards == 1 and would_join else num_shards
+
     def num_steps_if_fixed_size(self, num_shards: int, skip_samples: int = 0) -> int | None:
         """Return the number of steps in a sweep, if that follows from the batch size and the number of samples."""
         num_samples = self.num_samples()
@@ -166,7 +173,7 @@ class DataSource:
             return None
         full_steps, remainder = divmod(num_samples - skip_samples, self.global_batch_size(num_shards))
         # A remainder with fewer samples than ranks joins the step before it.
-        has_short_step = remainder >= num_shards and not self.fixed_batching.drop_last
+        has_short_step = remainder >= self.min_step_size(num_shards) and not self.fixed_batching.drop_last
         return full_steps + 1 if has_short_step else full_steps
 
     def is_set_epoch_left_to_devshim(self) -> bool:

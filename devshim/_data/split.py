@@ -49,7 +49,7 @@ def split(value: T, dim: int = 0) -> T:
     result: T = pytree.map_leaves(lambda leaf: _take(leaf, share, dim), value, _is_list_of_samples)
     if context.world_size > 1:
         _record(context, BatchInfo(share.stop - share.start, num_samples, f"a split batch of {num_samples} samples"))
-    show_batch_to_tools(result)
+    show_batch_to_tools(result, whole=value)
     return result
 
 

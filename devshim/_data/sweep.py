@@ -50,7 +50,7 @@ class SweepOpener:
         """Return the length of the sweep with this seed and number."""
         source = self.source
         num_shards = context.world_size if source.is_split else 1
-        if num_shards == 1:
+        if source.min_step_size(num_shards) == 1:
             return len(source.data)
         if (num_steps := source.num_steps_if_fixed_size(num_shards)) is not None:
             return num_steps

@@ -11,6 +11,7 @@ from typing_extensions import Concatenate  # noqa: UP035 (Python 3.10's own take
 from .._backends import get_backend, select_backend
 from .._runtime import current_context
 from .._runtime.control import DEFAULT_TIMEOUT
+from .._runtime.hooks import TOOL_HOOKS
 from .._utils.arguments import check_int, check_seconds, is_variable_on
 from .job import Job
 from .rank_function import run_in_place, wait_for_background_work
@@ -57,7 +58,7 @@ def spawn(
         >>> devshim.spawn(lambda rank, base: base + rank, (10,), nprocs=2, backend="cpu")
         [10, 11]
     """
-    _check_function_and_args(fn, args)
+    check_function_and_args(fn, args)
     if nprocs is not None:
         nprocs = check_int(nprocs, "nprocs", 1)
     timeout = check_seconds(timeout, "timeout")
@@ -66,6 +67,8 @@ def spawn(
     if not isinstance(sharded, bool):
         raise TypeError(f"sharded is {sharded!r}. Pass True or False.")
 
+    if TOOL_HOOKS.spawn is not None:
+        return TOOL_HOOKS.spawn(fn, args, sharded)
     context = current_context()
     wait_for_background_work(context)  # The ranks may load a file that the caller is still writing.
     if context.was_launched:
@@ -94,7 +97,7 @@ def _draw_seed() -> int:
     return int(torch.randint(2**63 - 1, (), device="cpu"))
 
 
-def _check_function_and_args(fn: Callable[..., Any], args: Sequence[Any]) -> None:
+def check_function_and_args(fn: Callable[..., Any], args: Sequence[Any]) -> None:
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}. Pass the function itself: spawn(train, (dataset,)).")
     if not isinstance(args, tuple | list):

@@ -8,6 +8,7 @@ from torch import nn
 
 from .._ops.weights import Weight, apply_weight, check_weight
 from .._runtime import current_context
+from .._runtime.hooks import TOOL_HOOKS
 from .._utils import compat
 from .._utils.arguments import check_choice
 from . import unreduced_warning
@@ -40,6 +41,8 @@ def reduce_gradients(
     """
     op = check_choice(op, ("mean", "sum"), "op")
     weight = check_weight(weight, op)
+    if TOOL_HOOKS.on_reduction:
+        TOOL_HOOKS.on_reduction("reduce_gradients", op, weight)
     context = current_context()
     if context.world_size == 1:
         _reduce_on_one_rank(model, weight)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .context import RankContext
-from .hooks import TOOL_HOOKS
+from .hooks import TOOL_HOOKS, GivenBatch
 
 
 class BatchInfo(NamedTuple):
@@ -57,6 +57,6 @@ def current_batches(context: RankContext) -> CurrentBatches:
     return context.state(CurrentBatches)
 
 
-def show_batch_to_tools(batch: Any) -> None:
+def show_batch_to_tools(batch: Any, step: int | None = None, is_own: bool = False, whole: Any = None) -> None:
     if TOOL_HOOKS.on_batch is not None:
-        TOOL_HOOKS.on_batch(batch)
+        TOOL_HOOKS.on_batch(GivenBatch(batch, step, is_own, whole))

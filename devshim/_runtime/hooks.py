@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import importlib
 import os
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from .context import RankContext
 
@@ -33,6 +33,15 @@ def step_hook(context: RankContext, hook: StepHook) -> Iterator[None]:
         hooks.remove(hook)
 
 
+class GivenBatch(NamedTuple):
+    """A batch that a loader or `split` gives to the loop."""
+
+    batch: Any
+    step: int | None = None  # Its number in a loader's pass.
+    is_own: bool = False  # Its size is the user's batch size, and not a share of that.
+    whole: Any = None  # What `split` was given.
+
+
 @dataclasses.dataclass
 class ToolHooks:
     """How a tool such as `verify` watches and steers a whole process. There is one instance, `TOOL_HOOKS`."""
@@ -40,13 +49,25 @@ class ToolHooks:
     # A loader's pass ends after this many steps, as if the data had run out.
     max_steps_per_pass: int | None = None
     # Called with each batch that a loader or `split` gives to the loop.
-    on_batch: Callable[[Any], None] | None = None
+    on_batch: Callable[[GivenBatch], None] | None = None
+    # Called with the `data` and `per_rank` of each new loader, before it looks at them.
+    on_loader: Callable[[Any, bool], None] | None = None
+    # Reads a batch's samples in place of the loader. It gets the dataset and the indices.
+    read_samples: Callable[[Any, list[Any]], list[Any]] | None = None
+    # On one rank too, a batch with fewer samples than this joins its neighbour.
+    min_batch_size: int = 1
+    # Called with the name, `op` and `weight` of each `backward` and `reduce_gradients`.
+    on_reduction: Callable[[str, str, Any], None] | None = None
+    # Runs in place of `spawn`, with its `fn`, `args` and `sharded`.
+    spawn: Callable[[Callable[..., Any], Sequence[Any], bool], list[Any]] | None = None
     # Gives the path that `save` and `load` use in place of the user's.
     redirect_path: Callable[[str], str] | None = None
     # If set, this decides in place of the clock whether a `save(every=)` to this path is due. Rank 0 is asked.
     is_save_due: Callable[[str], bool] | None = None
     # Called on every rank with the user's path, once `save` has written.
     after_save: Callable[[str], None] | None = None
+    # Called on every rank with the user's path, before `load` reads.
+    before_load: Callable[[str], None] | None = None
 
 
 TOOL_HOOKS = ToolHooks()

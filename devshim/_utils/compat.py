@@ -182,6 +182,28 @@ def is_torch_function_mode_enabled() -> bool:
     return torch._C._is_torch_function_mode_enabled()
 
 
+@functools.cache
+def without_torch_function_dispatch(func: Any) -> Callable[..., Any]:
+    """Return a copy of one of torch's Python functions that runs its body even while a mode is active.
+
+    A mode can then see the calls inside it. torch has `redispatch_function` for this only in its newest releases.
+    """
+    checks = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
+    copy = types.FunctionType(func.__code__, func.__globals__ | checks, None, func.__defaults__, func.__closure__)
+    copy.__kwdefaults__ = func.__kwdefaults__
+    return copy
+
+
+def is_in_func_transform() -> bool:
+    """Whether `vmap`, `torch.func.grad` or the like is running. There is no public form."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def frame_of_thread(thread_id: int) -> types.FrameType:
+    """Return the frame that another thread is running."""
+    return sys._current_frames()[thread_id]
+
+
 def num_dynamo_graphs() -> int:
     """Return how many graphs `torch.compile` has captured in this process. Its counters have no public form."""
     if "torch._dynamo" not in sys.modules:
