@@ -56,6 +56,22 @@ def call_before_checkpoint_recomputes(hook: Callable[[object], None]) -> None:
     checkpoint._CheckpointFrame.__init__ = init_for_other_form
 
 
+def skip_inductor_for_xla_graphs() -> None:
+    """Make `torch.compile`'s default backend run a graph of XLA tensors as it is, since XLA compiles it anyway.
+
+    Inductor lets a device register a code generator, but has no way for one to opt out.
+    """
+    backend: Any = torch._TorchCompileInductorWrapper
+    compile_with_inductor = backend.__call__
+
+    def compile_unless_on_xla(self: Any, graph: Any, inputs: Sequence[Any], **options: Any) -> Any:
+        if any(isinstance(value, torch.Tensor) and value.device.type == "xla" for value in inputs):
+            return graph.forward
+        return compile_with_inductor(self, graph, inputs, **options)
+
+    backend.__call__ = compile_unless_on_xla
+
+
 # `torch_xla.launch` starts a pool of processes and calls the functions below in them. That pool loses results,
 # signals and functions from a notebook, so devshim starts the processes itself and calls the same functions.
 

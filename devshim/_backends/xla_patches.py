@@ -3,6 +3,8 @@
 - `torch.utils.checkpoint` looks for `torch.xla`, as it does for `torch.cuda`, to repeat a block's dropout.
 - The backward pass of batch normalisation fails in eval mode, as in fine-tuning with frozen statistics.
 - Batch normalisation's running variance is the biased estimate, so a trained model evaluates differently.
+- `torch.compile`'s default backend has no code for XLA.
+- `torch.inference_mode()` can't work on XLA, and its error doesn't say so.
 
 No patch changes anything for tensors on other devices.
 """
@@ -19,6 +21,8 @@ import torch
 from .._utils import pytree
 from . import xla_compat
 
+_INFERENCE_MODE_ERROR = "Cannot set version_counter for inference tensor"
+
 
 @functools.cache
 def install() -> torch.library.Library:
@@ -26,6 +30,8 @@ def install() -> torch.library.Library:
     if not hasattr(torch, "xla"):
         xla_compat.register_device_module(_make_device_module())
     xla_compat.call_before_checkpoint_recomputes(_keep_from_merging)
+    xla_compat.skip_inductor_for_xla_graphs()
+    _explain_inference_mode_errors()
     library = torch.library.Library("aten", "IMPL")
     library.impl("batch_norm", _batch_norm, "AutogradXLA")
     return library
@@ -53,6 +59,19 @@ def _make_device_module() -> types.ModuleType:
         set_rng_state=lambda state, device=None: xm.set_rng_state(state),
     )
     return module
+
+
+def _explain_inference_mode_errors() -> None:
+    """The block's exit sees the error, whether or not a launcher started this process."""
+    stock_exit = torch.inference_mode.__exit__
+
+    def exit_with_hint(mode: torch.inference_mode, exc_type: Any, exc_value: Any, traceback: Any) -> None:
+        stock_exit(mode, exc_type, exc_value, traceback)
+        if isinstance(exc_value, RuntimeError) and str(exc_value) == _INFERENCE_MODE_ERROR:
+            cure = "torch.inference_mode() doesn't work on XLA. Use torch.no_grad() in its place."
+            exc_value.args = (f"{exc_value}\ndevshim: {cure}",)
+
+    torch.inference_mode.__exit__ = exit_with_hint  # type: ignore[method-assign]
 
 
 def _keep_from_merging(inputs: object) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import devshim
+import devshim.testing
 
 from support.worlds import on
 
@@ -111,3 +112,25 @@ def test_batch_normalisation_has_the_cpus_gradients_and_statistics(ranks, layer,
     inputs = torch.randn(shape)
     actual = ranks.run(work, layer.train(training))[0]
     torch.testing.assert_close(actual, [*gradients(layer, inputs), *layer.buffers()], rtol=1e-4, atol=1e-5)
+
+
+@on("xla1")
+def test_torch_compile_with_its_default_backend(ranks):
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+    inputs = torch.linspace(-1, 1, 6).view(2, 3)
+
+    def work(_):
+        moved = devshim.to_device(model)
+        return devshim.to_device(gradients(moved, devshim.to_device(inputs), torch.compile(moved)), "cpu")
+
+    torch.testing.assert_close(ranks.run(work)[0], gradients(model, inputs))
+
+
+@pytest.mark.xla
+def test_inference_mode_gives_the_cure_with_no_launcher_and_still_works_on_the_cpu():
+    with torch.inference_mode():
+        assert nn.Linear(2, 2)(torch.ones(3, 2)).is_inference()
+    device = devshim.testing.device("xla")
+    model = nn.Linear(2, 2).to(device)
+    with pytest.raises(RuntimeError, match=r"Use torch\.no_grad\(\)"), torch.inference_mode():
+        model(torch.ones(3, 2, device=device))
