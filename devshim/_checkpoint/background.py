@@ -6,12 +6,14 @@ import io
 import os
 import sys
 import threading
+from pathlib import Path
 from typing import Any
 
 from .._runtime import RankContext
 from .._runtime.hooks import BackgroundWork
 from .._utils import compat
 from .._utils.errors import CheckpointError
+from .._utils.log import log_and_ignore
 from . import storage
 
 
@@ -31,15 +33,21 @@ class BackgroundWriter:
         self._process_id = os.getpid()
         if not storage.is_url(path):
             path = os.path.join(os.getcwd(), path)  # The program may change its folder in the meantime.
-        self._thread = threading.Thread(target=self._write, args=(contents, path), name="devshim-save", daemon=True)
+        if marker := context.state(BackgroundWork).marker:
+            with log_and_ignore("tell the supervisor of the write", OSError):
+                marker.touch()
+        arguments = (contents, path, marker)
+        self._thread = threading.Thread(target=self._write, args=arguments, name="devshim-save", daemon=True)
         self._thread.start()
 
-    def _write(self, contents: Any, path: str) -> None:
+    def _write(self, contents: Any, path: str, marker: Path | None) -> None:
         try:
             storage.write(contents, path)
         except Exception as error:
             self._error = CheckpointError(f"An earlier save(wait=False) failed. {error}")
             self._error.__cause__ = error.__cause__
+        if marker:
+            marker.unlink(missing_ok=True)
 
     def has_failed(self) -> bool:
         return self._error is not None

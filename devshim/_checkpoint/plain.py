@@ -9,6 +9,7 @@ import dataclasses
 import enum
 import os
 import pickle
+import random
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import PurePath
@@ -105,6 +106,12 @@ def _plain_array(array: Any) -> Any:
 def _hint_for(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return "Store its .as_subclass(torch.Tensor)"
+    if isinstance(value, torch.Generator):
+        return "Store its get_state(), and pass that to set_state() after load()"
+    if isinstance(value, random.Random):
+        return "Store its getstate(), and pass that to setstate() after load()"
+    if hasattr(value, "bit_generator"):  # NumPy's generators.
+        return "Store its bit_generator.state, and assign that again after load()"
     if pytree.as_node(value) is not None:
         return "Store its contents as a dict, list, tuple or set"
     return "Store tensors, numbers, strings, lists and dicts, or give its class state_dict() and load_state_dict()"

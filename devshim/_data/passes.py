@@ -12,6 +12,7 @@ from .._ops.seed import SeedHistory
 from .._runtime import RankContext
 from .._runtime.current_batch import BatchInfo, current_batches, show_batch_to_tools
 from .._runtime.hooks import TOOL_HOOKS
+from .._runtime.loaders import ResumeNotes
 from .._utils import compat
 from .._utils.text import counted
 from .call_site import CallSite, Consumer
@@ -207,7 +208,9 @@ class Pass:
         current_batches(self._context).add(id(self), info)
 
     def _finish(self, state: PassState) -> None:
-        if state.is_resumed and state.num_batches == 0 and self._context.outside_solo.rank == 0:
+        was_empty = state.is_resumed and state.num_batches == 0
+        self._context.state(ResumeNotes).had_empty_pass |= was_empty
+        if was_empty and self._context.outside_solo.rank == 0:
             epoch = state.position.epochs_finished
             notice = f"devshim: the checkpoint was saved in epoch {epoch}'s last batch, so this pass is empty.\n"
             print(notice, end="", file=sys.stderr, flush=True)

@@ -1,9 +1,10 @@
-"""Adds the cure to errors of torch's that don't say what they have to do with several ranks, or with a lazy device."""
+"""Adds the cure to errors that don't say what they have to do with several ranks, a resume or XLA."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from .._runtime import RankContext
+from .._runtime.loaders import ResumeNotes
 
 
 class _Hint(NamedTuple):
@@ -20,6 +21,15 @@ def _is_lazy(context: RankContext) -> bool:
     return context.backend.is_lazy
 
 
+def _has_resumed_empty_pass(context: RankContext) -> bool:
+    return context.state(ResumeNotes).had_empty_pass
+
+
+_EMPTY_PASS_CURE = (
+    "The checkpoint was saved in an epoch's last batch, so this run's first pass had no batches. If only the inner "
+    "loop sets this variable, give it a value before that loop, or keep it in the checkpoint."
+)
+
 _HINTS = (
     _Hint(
         "Expected more than 1 value per channel when training",
@@ -34,10 +44,9 @@ _HINTS = (
         "The ranks have their process group already. Remove the call of init_process_group(), or start the script "
         "with torchrun.",
     ),
-    _Hint(
-        "Cannot set version_counter for inference tensor",
-        _is_lazy,
-        "torch.inference_mode() doesn't work on XLA. Use torch.no_grad() in its place.",
+    *(
+        _Hint(words, _has_resumed_empty_pass, _EMPTY_PASS_CURE)
+        for words in ("not associated with a value", "referenced before assignment", "' is not defined")
     ),
     _Hint(
         "KeyError: 'xla'",

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 from typing import NamedTuple
 
 from .._backends import LaunchPlan, RankInfo
@@ -12,6 +13,11 @@ from .settings import CallerSettings
 
 # Makes a worker write its threads' stacks to its stack file. It is ignored by default, and programs hardly use it.
 DUMP_STACKS_SIGNAL = signal.SIGURG
+
+
+def background_marker(launch_folder: str, rank: int) -> Path:
+    """Return the file that exists while this rank writes a checkpoint in the background."""
+    return Path(launch_folder, f"writing-{rank}")
 
 
 def stack_file(launch_folder: str, process_index: int) -> str:

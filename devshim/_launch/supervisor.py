@@ -30,6 +30,7 @@ from .messages import (
     WorkerExited,
     WorkerSetup,
     WorkersStarted,
+    background_marker,
     stack_file,
 )
 from .output import OutputRelay
@@ -88,10 +89,10 @@ class Supervisor:
             self._start_workers()
             while not (self._is_over() or self._rank_exits):
                 self._handle_events(timeout=None)
-            if self._rank_exits:
-                return self._exit_like(self._rank_exits[0])
-            if not self._have_all_finished():
-                return self._find_root_cause()
+            if self._rank_exits or not self._have_all_finished():
+                error = self._exit_like(self._rank_exits[0]) if self._rank_exits else self._find_root_cause()
+                self._wait_for_background_writes()
+                return error
             self._let_workers_exit()
         assert self._first_rank is not None
         if self._first_rank.is_single_node:
@@ -126,6 +127,17 @@ class Supervisor:
             return SystemExit(first.code)
         SIGNAL_RELAY.keep_until_exit()
         return StoppedBySignal()
+
+    def _wait_for_background_writes(self) -> None:
+        """A checkpoint that a healthy rank is still writing is the one to resume from, so let it finish."""
+
+        def is_writing(rank: int, running: _RunningRank) -> bool:
+            is_alive = all(exited.process_index != running.process_index for exited in self._exits)
+            return is_alive and background_marker(self._workers.launch_folder, rank).exists()
+
+        deadline = time.monotonic() + self._timeout
+        while any(is_writing(*entry) for entry in self._running_ranks.items()) and time.monotonic() < deadline:
+            self._handle_events(timeout=0.05)
 
     def _start_workers(self) -> None:
         setup = WorkerSetup(

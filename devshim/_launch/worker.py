@@ -18,6 +18,7 @@ import torch.distributed as dist
 from .._backends import RankInfo, get_backend
 from .._runtime import Call, RankContext, replica_context, set_current
 from .._runtime.control import CoordinatorChannel
+from .._runtime.hooks import BackgroundWork
 from .._runtime.signals import StoppedBySignal, prepare_spawned_process
 from .._utils import compat
 from .._utils.log import log_and_ignore
@@ -26,7 +27,15 @@ from .debugger import install_debugger
 from .definitions import share_with_data_loader_workers
 from .failure import Failure
 from .job import dumps_for_caller, load_job
-from .messages import DUMP_STACKS_SIGNAL, RankExited, RankFinished, RankStarted, WorkerSetup, stack_file
+from .messages import (
+    DUMP_STACKS_SIGNAL,
+    RankExited,
+    RankFinished,
+    RankStarted,
+    WorkerSetup,
+    background_marker,
+    stack_file,
+)
 from .rank_function import call_user_function, run_without_supervisor
 from .requests import RequestClient
 from .script import ScriptExit
@@ -171,6 +180,7 @@ class _Worker:
         else:
             context = replica_context(rank_info, backend)
         context.timeout = self.setup.timeout
+        context.state(BackgroundWork).marker = background_marker(self._launch_folder, rank_info.rank)
         return context
 
     def _open_channel(self, context: RankContext) -> CoordinatorChannel:

@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import os
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from .context import RankContext
@@ -78,6 +79,8 @@ class BackgroundWork:
     """Work that must be over before one rank's function counts as finished. Each entry waits for it, and may raise."""
 
     waits: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    # Under `spawn`, this file exists while the work goes on. If another rank fails, the supervisor waits for that.
+    marker: Path | None = None
 
 
 def check_if_requested() -> contextlib.AbstractContextManager[Any]:

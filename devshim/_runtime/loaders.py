@@ -1,7 +1,15 @@
-"""What `save` needs from a loader. The two packages don't import each other."""
+"""What `save` and the launcher need from a loader. These packages don't import each other."""
 
 import abc
+import dataclasses
 from typing import Any
+
+
+@dataclasses.dataclass
+class ResumeNotes:
+    """What one rank's loaders have noticed, for explaining an error later."""
+
+    had_empty_pass: bool = False
 
 
 class SavedLoader(abc.ABC):

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -123,3 +124,35 @@ def test_the_end_of_a_program_waits_for_the_write_and_reports_it(tmp_path, fails
     result = python(script(tmp_path, code), cwd=tmp_path, env={"PYTHONPATH": str(Path(devshim.__file__).parents[1])})
     assert (result.returncode, "Free some space" in result.stderr, result.stdout) == (fails, fails, "cleaned up\n")
     assert len(devshim.load(tmp_path / "x.pt")) == (1 if fails else 100_000)
+
+
+@pytest.mark.parametrize("fault", ["raises", "is killed"])
+def test_a_background_write_is_finished_when_another_rank_fails(tmp_path, fault):
+    def work(rank):
+        from devshim._checkpoint import storage
+
+        write = storage.write
+        storage.write = lambda *arguments: time.sleep(0.3) or write(*arguments)
+        devshim.save({"step": 1}, tmp_path / "x.pt", wait=False)
+        if rank == 1 and fault == "is killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        assert rank == 0, "the loss is NaN"
+        devshim.barrier()
+
+    with pytest.raises(AssertionError if fault == "raises" else devshim.RankError):
+        devshim.spawn(work, nprocs=2, backend="cpu")
+    assert devshim.load(tmp_path / "x.pt") == {"step": 1}
+
+
+@on("cpu2")
+def test_a_save_that_follows_each_ranks_own_metric_names_the_cure(ranks, tmp_path):
+    def save_if_better(loss):
+        if loss < 1:
+            devshim.save({}, tmp_path / "best.pt")
+        devshim.barrier()
+
+    def save_under_its_name(loss):
+        devshim.save({}, tmp_path / f"loss-{loss}.pt")
+
+    assert "devshim.reduce()" in ranks.errors(devshim.MismatchError, save_if_better)
+    assert "devshim.broadcast()" in ranks.errors(devshim.MismatchError, save_under_its_name)

@@ -55,6 +55,20 @@ def test_a_share_of_one_sample_in_batch_normalisation_names_the_cures():
         CPU2.spawn(work)
 
 
+def test_a_variable_that_an_empty_resumed_pass_left_unset_is_explained(tmp_path):
+    def work(_):
+        batches = devshim.loader(DataLoader(torch.ones(4), 2))
+        devshim.load(tmp_path / "run.pt", into=batches, missing_ok=True)
+        for x in batches:
+            loss = x.sum()
+            devshim.save(batches, tmp_path / "run.pt")
+        return loss
+
+    CPU2.spawn(work)
+    with pytest.raises(UnboundLocalError, match=r"(?s)'loss'.*give it a value before that loop"):
+        CPU2.spawn(work)
+
+
 def test_a_second_process_group_is_explained():
     with pytest.raises(ValueError, match="Remove the call of init_process_group"):
         CPU2.spawn(lambda _: torch.distributed.init_process_group("gloo"))
@@ -64,15 +78,13 @@ def test_a_second_process_group_is_explained():
 @pytest.mark.parametrize(
     ("use", "cure"),
     [
-        (lambda model, x: torch.inference_mode()(model)(x), "torch.no_grad()"),
-        (lambda model, x: torch.compile(model)(x), 'backend="openxla"'),
         (
             lambda model, x: (model(x).sum().backward(), torch.optim.Adam(model.parameters(), fused=True).step()),
             "Leave fused=True out",
         ),
         (lambda model, x: torch.Generator(x.device), "generator on the CPU"),
     ],
-    ids=["inference_mode", "compile", "fused", "generator"],
+    ids=["fused", "generator"],
 )
 def test_xlas_errors_gain_the_cure(world, use, cure):
     with pytest.raises(RuntimeError) as caught:

@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import gc
 import pickle
+import random
 import types
 import weakref
 from pathlib import Path
@@ -335,3 +336,12 @@ def test_the_files_contents_are_freed_when_load_returns(path, monkeypatch):
         assert references[0]() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("generator", "cure"),
+    [(torch.Generator(), "get_state"), (random.Random(0), "getstate"), (np.random.default_rng(0), "bit_generator")],
+)
+def test_a_generator_is_refused_with_the_way_to_store_it(tmp_path, generator, cure):
+    with pytest.raises(devshim.CheckpointError, match=cure):
+        devshim.save({"rng": generator}, tmp_path / "x.pt")

@@ -53,6 +53,11 @@ def _hint_for_different_values(call_name: str) -> str:
             "Every rank must hold the same dataset and DataLoader settings. Split the data before spawn(), "
             "or give random_split a seeded generator. If each rank has its own data, pass shard=False."
         )
+    if call_name in ("save()", "load()"):
+        return (
+            "All ranks share one file. If its name holds the time or a metric, pass it through devshim.broadcast(). "
+            "To store each rank's own values in it, use devshim.per_rank()."
+        )
     return "Pass the same keys, shapes, dtypes and options on every rank."
 
 
@@ -60,6 +65,7 @@ def _hint_for_different_calls(call_names: set[str]) -> str:
     if "save()" in call_names:
         return (
             "Call save() on every rank, not under `if devshim.is_main():`. Only rank 0 writes. "
+            "If a metric decides whether to save, pass it through devshim.reduce() first, so that all ranks agree. "
             "To save from one rank alone, put the call in `with devshim.solo():`."
         )
     return (
