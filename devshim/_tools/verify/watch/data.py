@@ -1,0 +1,143 @@
+"""Watches the batches that the loop gets, and has loaders read them in a way that any world size repeats."""
+
+import functools
+import random
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+
+from ...._data.same_data import checksum_fields
+from ...._runtime.hooks import TOOL_HOOKS, GivenBatch
+from ...._utils import compat, pytree
+from ...._utils.arrays import get_numpy
+from ...._utils.frames import is_devshim_file, user_line
+from ...._utils.rng import ForkedRNG, derive_seed
+from ..events import AUGMENTATION, CUT_PASS, DISTRIBUTED_SAMPLER, LOADER, OWN_GENERATOR, PLAIN_DATA_LOADER, Batch
+from .draws import DrawSteering
+from .journal import Journal
+
+# A dataset may flip a coin of its own, which two reads would often miss.
+_READS_TO_INSPECT = 8
+
+
+class DataWatcher:
+    """`on_batch` is called with each batch's record, or with None for a batch under `no_grad`."""
+
+    def __init__(self, journal: Journal, draws: DrawSteering, on_batch: Callable[[Batch | None], None]) -> None:
+        self._journal = journal
+        self._plan = journal.plan
+        self._draws = draws
+        self._on_batch = on_batch
+        self._enlarged: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._rng = ForkedRNG()
+        self._reads_whole_batches: dict[int, bool] = {}  # By the dataset's id.
+        self._datasets: list[Any] = []  # This keeps their ids from being used again.
+
+    def install(self) -> None:
+        TOOL_HOOKS.max_steps_per_pass = self._plan.steps_per_pass
+        TOOL_HOOKS.min_batch_size = 1 if self._journal.is_natural else self._plan.min_batch_size
+        TOOL_HOOKS.on_batch = self._record_batch
+        TOOL_HOOKS.on_loader = self._adapt_data_loader
+        if self._plan.seeds_each_sample and not self._journal.is_natural:
+            TOOL_HOOKS.read_samples = self._read_samples
+            _seed_new_numpy_generators()
+        plain_iter = DataLoader.__iter__
+
+        def watched_iter(data_loader: DataLoader[Any]) -> Any:
+            if not is_devshim_file(compat.caller_frame().f_code.co_filename):
+                self._note_plain_pass(data_loader)
+            return plain_iter(data_loader)
+
+        DataLoader.__iter__ = watched_iter  # type: ignore[method-assign]
+
+    def _record_batch(self, given: GivenBatch) -> None:
+        journal = self._journal
+        with compat.disable_torch_function():
+            shapes = [leaf.shape for leaf in pytree.leaves(given.batch) if isinstance(leaf, torch.Tensor)]
+        journal.batch_sizes = {size for shape in shapes for size in shape}
+        if given.step is not None and given.step + 1 == self._plan.steps_per_pass:
+            journal.observe(CUT_PASS)
+        batch = None
+        if torch.is_grad_enabled():
+            tensors, whole = journal.summarize(given.batch), journal.summarize(given.whole)
+            batch = Batch(journal.step, user_line(), tensors, given.step, given.is_own, whole)
+        self._on_batch(batch)
+
+    def _note_plain_pass(self, data_loader: Any) -> None:
+        if _has_distributed_sampler(data_loader):
+            self._journal.observe(DISTRIBUTED_SAMPLER)
+            self._enlarge_batches(data_loader)
+        elif torch.is_grad_enabled():
+            self._journal.observe(PLAIN_DATA_LOADER)
+
+    def _adapt_data_loader(self, data: Any, per_rank: bool) -> None:
+        self._journal.observe(LOADER)
+        if not isinstance(data, DataLoader):
+            return
+        if per_rank or _has_distributed_sampler(data):
+            self._enlarge_batches(data)
+        if TOOL_HOOKS.read_samples and not isinstance(data.dataset, IterableDataset):
+            vars(data).update(num_workers=0, prefetch_factor=None, persistent_workers=False, timeout=0)
+
+    def _enlarge_batches(self, data_loader: Any) -> None:
+        if isinstance(data_loader.batch_sampler, BatchSampler) and data_loader not in self._enlarged:
+            self._enlarged.add(data_loader)
+            data_loader.batch_sampler.batch_size *= self._plan.own_batch_factor
+
+    def _read_samples(self, dataset: Any, indices: list[Any]) -> Any:
+        """Read each sample under a seed of its own, so that its augmentation doesn't depend on its neighbours."""
+        self._draws.is_paused = True
+        try:
+            if id(dataset) not in self._reads_whole_batches:
+                self._inspect(dataset, indices[0])
+            if self._reads_whole_batches[id(dataset)]:
+                return dataset.__getitems__(indices)
+            return [self._read_sample(dataset, index) for index in indices]
+        finally:
+            self._draws.is_paused = False
+
+    def _read_sample(self, dataset: Any, index: Any) -> Any:
+        key = index.tolist() if hasattr(index, "tolist") else index
+        with self._rng.reseeded(derive_seed(self._journal.step, key)):
+            return dataset.__getitems__([index])[0] if getattr(dataset, "__getitems__", None) else dataset[index]
+
+    def _inspect(self, dataset: Any, index: Any) -> None:
+        """Find out whether the dataset draws random numbers, and whether it collates its samples itself."""
+        self._datasets.append(dataset)
+        has_batched_read = bool(getattr(dataset, "__getitems__", None))
+        reads = []
+        for _ in range(_READS_TO_INSPECT):
+            with self._rng.reseeded(0):
+                states_before = _generator_states()
+                reads.append(dataset.__getitems__([index]) if has_batched_read else [dataset[index]])
+                if _generator_states() != states_before:
+                    self._journal.observe(AUGMENTATION)
+        self._reads_whole_batches[id(dataset)] = not (isinstance(reads[0], list) and len(reads[0]) == 1)
+        if any(checksum_fields(read) != checksum_fields(reads[0]) for read in reads):
+            self._journal.observe(OWN_GENERATOR)
+
+
+def _generator_states() -> object:
+    numpy = get_numpy()
+    return random.getstate(), torch.get_rng_state().tolist(), numpy and numpy.random.get_state()[2]
+
+
+def _has_distributed_sampler(data_loader: Any) -> bool:
+    samplers = (data_loader.sampler, getattr(data_loader.batch_sampler, "sampler", None))
+    return any(isinstance(sampler, DistributedSampler) for sampler in samplers)
+
+
+def _seed_new_numpy_generators() -> None:
+    """Have `default_rng()` take its seed from Python's generator, and not from the system."""
+    if (numpy := get_numpy()) is not None:
+        default_rng = numpy.random.default_rng
+
+        @functools.wraps(default_rng)
+        def seeded_default_rng(seed: Any = None) -> Any:
+            return default_rng(random.getrandbits(64) if seed is None else seed)
+
+        seeded_default_rng.__module__ = "numpy.random"  # Pickle must find it by name.
+        numpy.random.default_rng = seeded_default_rng

@@ -1,0 +1,66 @@
+"""Which differences between two printed lines count."""
+
+import pytest
+
+from devshim._tools.verify.events import Printed, Trace, Update
+from devshim._tools.verify.plan import RunPlan
+from devshim._tools.verify.printed import compare_printed
+from devshim._tools.verify.runs import Run
+
+
+def run_that_prints(text, nprocs=1):
+    update = Update(*[None] * len(Update._fields))._replace(resolution=1e-7)
+    return Run(RunPlan(nprocs=nprocs), [Trace([update, Printed(1, "train.py:9", text)])] * nprocs, None)
+
+
+def differs(alone, on_three, in_control=None):
+    control = in_control and run_that_prints(in_control)
+    return bool(compare_printed(run_that_prints(on_three, 3), run_that_prints(alone), control))
+
+
+@pytest.mark.parametrize(
+    ("alone", "on_three"),
+    [
+        ("loss 0.1234", "loss 0.1235"),
+        ("loss 0.12345678", "loss 0.12345699"),
+        ("loss 1.23e-04", "loss 1.24e-04"),
+        ("loss nan", "loss nan"),
+        ("loss 0.5 in 1.2s", "loss 0.5 in 13.9s"),
+        ("time: 3.1, loss 0.5", "time: 7.7, loss 0.5"),
+        ("| ms/batch  5.12 | loss 0.5", "| ms/batch 15.80 | loss 0.5"),
+        ("epoch_time=3.1", "epoch_time=4.5"),
+        ("1,200 tokens/sec", "900 tokens/sec"),
+        ("[2026-01-02 10:11:12,345] done", "[2026-01-03 10:12:59,001] done"),
+        ("peak 120 MiB", "peak 340 MiB"),
+        ("running on 1", "running on 3"),
+        ("[rank 0] loss 0.5", "[rank 0] loss 0.7"),
+        ("torch.Size([16, 6])", "torch.Size([6, 6])"),
+    ],
+)
+def test_rounding_times_and_facts_about_the_machine_do_not_count(alone, on_three):
+    assert not differs(alone, on_three)
+
+
+@pytest.mark.parametrize(
+    ("alone", "on_three"),
+    [
+        ("loss 0.1234", "loss 0.1237"),
+        ("accuracy: 97/100", "accuracy: 96/100"),
+        ("loss 0.5", "loss nan"),
+        ("took 1.2 s, loss 0.51", "took 3.4 s, loss 0.62"),
+        ("time 1.2 loss 0.51", "time 3.4 loss 0.62"),
+        ("loss  9.51", "loss 10.62"),
+        ("loss 0.51 mse 0.2", "loss 0.62 mse 0.2"),
+        ("tensor(0.51, grad_fn=<MeanBackward0>)", "tensor(0.62, device='xla:0')"),
+        ("{'loss': 0.51, 'seen': 1,024}", "{'loss': 0.51, 'seen': 342}"),
+        ("samples 64", "samples 22"),
+    ],
+)
+def test_a_metric_counts(alone, on_three):
+    assert differs(alone, on_three)
+
+
+def test_a_number_without_a_label_is_a_time_if_a_fast_clock_changes_it():
+    assert differs("[0.02]", "[0.31]", in_control="[0.02]")
+    assert not differs("[0.02]", "[0.31]", in_control="[0.40]")
+    assert not differs("[0.00]", "[0.31]", in_control="[0.04]")
