@@ -20,13 +20,16 @@ def layer(path):
 
 
 def test_only_the_backends_ask_which_backend_this_is():
+    """`migrate` names backends too, but only to find them in the user's code."""
+
     def asks(node):
         if isinstance(node, ast.Compare | ast.MatchValue):
             return any(getattr(part, "value", None) in tuple(BACKEND_NAMES) for part in ast.walk(node))
         is_import = isinstance(node, ast.Import | ast.ImportFrom)
         return "torch_xla" in ast.unparse(node) if is_import else getattr(node, "attr", "") in ("cuda", "is_cuda")
 
-    askers = {layer(path) for path in FILES if any(map(asks, ast.walk(ast.parse(path.read_text()))))}
+    files = [path for path in FILES if path.parent.name != "migrate" and path.parents[1].name != "migrate"]
+    askers = {layer(path) for path in files if any(map(asks, ast.walk(ast.parse(path.read_text()))))}
     assert askers == {"_backends"}
 
 
