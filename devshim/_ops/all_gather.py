@@ -54,7 +54,7 @@ def all_gather_tensors(
     results = staging.restore_devices(context, results, tensors)
 
     if differentiable and torch.is_grad_enabled():
-        _connect_to_autograd(context, tensors, results, lengths, differentiable)
+        _connect_to_autograd(context, call.name, tensors, results, lengths, differentiable)
     return results, list(extras)
 
 
@@ -80,6 +80,7 @@ def _all_gather_padded(
 
 def _connect_to_autograd(
     context: RankContext,
+    name: str,
     tensors: Sequence[torch.Tensor],
     results: list[torch.Tensor],
     lengths: list[tuple[int, ...]],
@@ -90,7 +91,7 @@ def _connect_to_autograd(
     inputs = [tensors[i] if tensors[i].requires_grad else tensors[i].detach().requires_grad_() for i in indices]
     starts = [sum(lengths[i][: context.rank]) for i in indices]
     local_rows = [slice(start, start + len(tensor)) for start, tensor in zip(starts, inputs)]
-    outputs = _AllGather.apply(context, local_rows, [results[i] for i in indices], *inputs)  # type: ignore[no-untyped-call]
+    outputs = _AllGather.apply(context, name, local_rows, [results[i] for i in indices], *inputs)  # type: ignore[no-untyped-call]
     for index, output in zip(indices, outputs):
         results[index] = output
 
@@ -100,15 +101,48 @@ class _AllGather(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, context: RankContext, local_rows: list[slice], gathered: list[torch.Tensor], *inputs: torch.Tensor
+        ctx: Any,
+        context: RankContext,
+        name: str,
+        local_rows: list[slice],
+        gathered: list[torch.Tensor],
+        *inputs: torch.Tensor,
     ) -> Any:
         ctx.context = context  # The backward pass may run in one of autograd's threads, which has no context.
+        ctx.call_name = name
         ctx.local_rows = local_rows
         return tuple(tensor.clone() for tensor in gathered)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-        details = tuple(staging.describe_tensor(f"gradient {index}", grad) for index, grad in enumerate(grads))
-        summed, _ = all_reduce_tensors(ctx.context, Call("the backward pass of gather()", details), grads, "sum")
-        return None, None, None, *(grad[rows] for grad, rows in zip(summed, ctx.local_rows))
+        summed = sum_with_gradient(ctx.context, f"the backward pass of {ctx.call_name}", grads)
+        return None, None, None, None, *(grad[rows] for grad, rows in zip(summed, ctx.local_rows))
+
+
+def sum_with_gradient(context: RankContext, name: str, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Sum tensors over the ranks, in a way that autograd can follow. `name` is the call's name in error messages."""
+    if torch.is_grad_enabled():  # A rank takes part in the backward pass even if its own tensor needs no gradient.
+        tensors = [tensor if tensor.requires_grad else tensor.detach().requires_grad_() for tensor in tensors]
+    summed: Sequence[torch.Tensor] = _Sum.apply(context, name, *tensors)  # type: ignore[no-untyped-call]
+    return summed
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, context: RankContext, name: str, *tensors: torch.Tensor) -> Any:
+        ctx.context = context
+        ctx.call_name = name
+        details = tuple(staging.describe_tensor(f"gradient {index}", tensor) for index, tensor in enumerate(tensors))
+        with context.channel.lock:
+            summed, _ = all_reduce_tensors(context, Call(name, details), tensors, "sum")
+        return tuple(summed)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        return None, None, *sum_with_gradient(ctx.context, f"the backward pass of {ctx.call_name}", grads)
+
+
+def collective_name(node: Any) -> str | None:
+    """Return the call's name if this node of an autograd graph communicates, and otherwise None."""
+    name: str | None = getattr(node, "call_name", None)
+    return name if isinstance(getattr(node, "context", None), RankContext) else None

@@ -39,7 +39,8 @@ def autocast(dtype: torch.dtype | None = None, *, enabled: bool = True) -> conte
             "For float16, pass torch.float16 and use a GradScaler.",
         )
         return _full_precision(device)
-    return torch.autocast(device.type, dtype=dtype or torch.bfloat16)
+    # A weight that was cached under `no_grad` would get no gradient later in the same block.
+    return torch.autocast(device.type, dtype=dtype or torch.bfloat16, cache_enabled=False)
 
 
 def _full_precision(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from .._runtime import Call, RankContext, current_context
+from .._runtime.exclusive import collective
 from .._utils.arguments import check_int
 from .._utils.pickling import Pickler, dumps, explain_pickling_errors, loads_with_references
 from . import staging
@@ -19,6 +20,7 @@ from .buckets import plan_buckets
 T = TypeVar("T")
 
 
+@collective
 def broadcast(value: T, src: int = 0) -> T:
     """Give every rank one rank's value. All ranks must call this.
 
@@ -78,8 +80,13 @@ class _TensorExtractingPickler(Pickler):
 def _send(context: RankContext, call: Call, value: Any) -> None:
     file = io.BytesIO()
     pickler = _TensorExtractingPickler(file)
-    with explain_pickling_errors("value"):
-        pickler.dump(value)
+    try:
+        with explain_pickling_errors("value"):
+            pickler.dump(value)
+    except TypeError as error:
+        # If this rank alone raised and caught it, the others would take its next broadcast for this one.
+        context.channel.broadcast(call, f"On rank {context.rank}: {error}", context.rank)
+        raise
     headers = _make_headers(context, pickler.tensors)
     context.channel.broadcast(call, (file.getvalue(), dumps(headers)), context.rank)
     for indices in _plan_buckets(headers):
@@ -89,7 +96,10 @@ def _send(context: RankContext, call: Call, value: Any) -> None:
 
 
 def _receive(context: RankContext, call: Call, src: int) -> Any:
-    pickled_value, pickled_headers = context.channel.broadcast(call, None, src)
+    message = context.channel.broadcast(call, None, src)
+    if isinstance(message, str):
+        raise TypeError(message)
+    pickled_value, pickled_headers = message
     headers: list[_TensorHeader] = pickle.loads(pickled_headers)
     data: list[Any] = [header.inline_data for header in headers]
     for indices in _plan_buckets(headers):

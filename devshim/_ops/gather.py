@@ -1,26 +1,36 @@
 """`gather`."""
 
+import numbers
 import pickle
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from .._runtime import Call, current_context
+from .._runtime import Call, RankContext, current_context
+from .._runtime.exclusive import collective
 from .._utils import pytree
 from .._utils.arrays import get_numpy, is_array
 from .._utils.pickling import dumps
 from . import staging
 from .all_gather import all_gather_tensors
+from .gather_samples import gather_samples
 
 
-def gather(value: Any) -> Any:
+@collective
+def gather(value: Any, *, per_sample: bool | None = None, pad: float | None = None) -> Any:
     """Collect every rank's value, such as its predictions. All ranks must call this, and all get the result.
 
     Gathering each batch of a `loader` restores the sampler's order. It is differentiable: compute a loss over the
-    gathered batch on every rank, call `reduce_gradients` with no weight, and the result equals one big batch.
+    gathered batch on every rank, call `backward`, and the result equals one big batch.
 
     Args:
         value: Any nest. Its tensors and arrays may differ between ranks in dimension 0.
+        per_sample: Pass True if `value` is a list with one entry for each sample, such as a detector's boxes. The
+            ranks' lists are then concatenated, and the entries stay as they are. Without this argument, a list of
+            mappings that hold tensors gets one warning, since it is usually meant that way.
+        pad: A number with which tensors and arrays are filled at the end of their other dimensions, up to the
+            largest size on any rank. Use it for sequences that each rank padded to a length of its own.
 
     Returns:
         A nest like `value`, with each leaf joined in rank order. Tensors and arrays are concatenated along
@@ -32,7 +42,17 @@ def gather(value: Any) -> Any:
         {'scores': tensor([0.5000, 1.0000]), 'names': ['a', 'b'], 'count': [2]}
     """
     context = current_context()
+    if pad is not None and not isinstance(pad, numbers.Number):
+        raise TypeError(f"pad is {pad!r}. Pass the number to fill with, such as 0 or -100.")
+    if per_sample:
+        if pad is not None:
+            raise ValueError("per_sample=True leaves each sample's shapes as they are. Leave out pad=.")
+        return gather_samples(context, value)
+    if per_sample is None and context.world_size > 1:
+        _warn_about_a_list_of_samples(context, value)
     leaves = pytree.flatten(value, "value", _is_leaf)
+    if pad is not None and context.world_size > 1:
+        leaves = _pad_to_largest(context, leaves, pad)
 
     details = []
     tensors: dict[int, torch.Tensor] = {}  # Both are keyed by the index in `leaves`.
@@ -57,6 +77,34 @@ def gather(value: Any) -> Any:
         parts = [local_leaf if rank == context.rank else pickle.loads(data) for rank, data in enumerate(leaf_pickles)]
         results[index] = _join(parts, like=local_leaf)
     return pytree.unflatten(value, results, _is_leaf)
+
+
+def _warn_about_a_list_of_samples(context: RankContext, value: Any) -> None:
+    if _is_sequence(value) and all(isinstance(item, Mapping) for item in value) and pytree.holds_tensor_or_array(value):
+        context.warn_once(
+            "gather of mappings",
+            "gather() got a list of mappings, and joins each entry with the other ranks' entry at the same index. If "
+            "each entry is one sample, pass per_sample=True to join the lists. Otherwise pass per_sample=False.",
+        )
+
+
+def _pad_to_largest(context: RankContext, leaves: list[tuple[str, Any]], pad: float) -> list[tuple[str, Any]]:
+    shapes = {path: tuple(leaf.shape[1:]) for path, leaf in leaves if isinstance(leaf, torch.Tensor) or is_array(leaf)}
+    details = (f"pad={float(pad)}", *(f"{path}: {len(shapes[path]) + 1} dimensions" for path in sorted(shapes)))
+    shapes_by_rank = context.channel.all_gather(Call("gather()", details), shapes)
+    padded = []
+    for path, leaf in leaves:
+        sizes_by_dim = zip(*(rank_shapes.get(path, ()) for rank_shapes in shapes_by_rank))
+        missing = [max(sizes) - sizes[context.rank] for sizes in sizes_by_dim]
+        padded.append((path, _pad(leaf, missing, pad) if any(missing) else leaf))
+    return padded
+
+
+def _pad(leaf: Any, missing: list[int], pad: float) -> Any:
+    """`missing` holds how much to add to each dimension but the first."""
+    if is_array(leaf):
+        return get_numpy().pad(leaf, [(0, 0), *((0, count) for count in missing)], constant_values=pad)
+    return torch.nn.functional.pad(leaf, [side for count in reversed(missing) for side in (0, count)], value=pad)
 
 
 def _describe_leaf(path: str, leaf: Any) -> str:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from .._runtime import Call, current_context
+from .._runtime.exclusive import collective
 from .._utils import pytree
 from .._utils.arguments import check_choice
 from .._utils.arrays import is_array, is_numpy_scalar
@@ -18,6 +19,7 @@ from .weights import apply_weight, check_weight, describe_op, divide_by_total
 T = TypeVar("T")
 
 
+@collective
 def reduce(value: T, op: str = "mean", *, weight: float | torch.Tensor | None = None) -> T:
     """Combine a value over the ranks, such as a loss or a count. All ranks must call this, and all get the result.
 

@@ -1,6 +1,6 @@
 """Decides how a tensor travels between ranks, and moves it to and from where it travels.
 
-There are two routes:
+There are two transports:
 
 - **Inline**: as bytes in the control channel's request, which is sent anyway. This is for CPU tensors, if they are
   small or if the communicator works on a device.

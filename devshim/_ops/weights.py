@@ -53,7 +53,7 @@ def divide_by_total(weighted_sum: Any, total_weight: float | torch.Tensor, *, ze
     """Return `weighted_sum / total_weight`. If the total is 0, the result is 0 or NaN. A tensor is changed in place."""
     if isinstance(total_weight, torch.Tensor):
         if zero_if_no_weight:  # The sum is then 0 too. An `if` would wait for the device.
-            total_weight = total_weight.clamp(min=torch.finfo(total_weight.dtype).tiny)
+            total_weight = total_weight.masked_fill(total_weight == 0, 1)
         return weighted_sum.div_(total_weight)
     if total_weight == 0:
         return 0.0 if zero_if_no_weight else math.nan

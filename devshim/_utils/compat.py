@@ -4,6 +4,7 @@ torch_xla's are in `_backends/xla_compat.py`. The test suite runs each one, most
 `tests/unit/test_compat.py`, so run it on every new release of these projects.
 """
 
+import _signal  # type: ignore[import-not-found]
 import atexit
 import contextlib
 import functools
@@ -51,6 +52,11 @@ def set_multiprocessing_folder(folder: str) -> None:
 def caller_frame() -> types.FrameType:
     """Return the frame that called this function's caller. `inspect.currentframe` is several times slower."""
     return sys._getframe(1).f_back or sys._getframe(1)
+
+
+def signal_handler(number: int) -> object:
+    """Like `signal.getsignal`, which takes twenty times as long to convert its result to an enum."""
+    return _signal.getsignal(number)
 
 
 def is_being_imported(module: types.ModuleType) -> bool:
@@ -192,6 +198,11 @@ def without_torch_function_dispatch(func: Any) -> Callable[..., Any]:
     copy = types.FunctionType(func.__code__, func.__globals__ | checks, None, func.__defaults__, func.__closure__)
     copy.__kwdefaults__ = func.__kwdefaults__
     return copy
+
+
+def is_in_backward_pass() -> bool:
+    """Whether autograd is running this thread's code, as in a hook. There is no public form."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def is_in_func_transform() -> bool:

@@ -1,10 +1,14 @@
+import threading
+
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import devshim
 
+from support.recorded import recorded_warnings
 from support.values import DTYPES, as_array, as_tensor, examples_for, shapes, tensors
 from support.worlds import on, pairs
 
@@ -84,3 +88,54 @@ def test_broadcast_keeps_a_modules_tied_weights(ranks):
         return model[0].weight is model[1].weight, model[0].weight.requires_grad, model[1].weight.sum().item()
 
     assert ranks.run(work) == [(True, True, 4)] * 2
+
+
+@pairs
+def test_lists_with_one_entry_a_sample_are_joined(ranks):
+    def work(rank):
+        images = [[0], [1, 2, 3]][rank]
+        samples = [{"boxes": torch.full((image, 4), float(image)), "name": str(image)} for image in images]
+        gathered = devshim.gather(devshim.to_device(samples), per_sample=True)
+        assert {sample["boxes"].device for sample in gathered} == {devshim.device()}
+        return [(sample["name"], sample["boxes"].tolist()) for sample in gathered]
+
+    assert ranks.run(work) == [[(str(image), [[image] * 4] * image) for image in range(4)]] * 2
+
+
+@on("cpu2")
+def test_samples_keep_their_gradients_and_a_rank_may_have_none(ranks):
+    def work(rank):
+        x = torch.ones(2, requires_grad=True)
+        gathered = devshim.gather([{"x": x * 3}] if rank else [], per_sample=True)
+        gathered[0]["x"].sum().backward()
+        return None if x.grad is None else x.grad.tolist()
+
+    assert ranks.run(work) == [None, [6, 6]]
+
+
+@on("cpu2")
+@pytest.mark.parametrize(("per_sample", "count"), [(None, 1), (False, 0), (True, 0)])
+def test_a_list_of_mappings_gets_a_warning(ranks, per_sample, count):
+    def work(_):
+        with recorded_warnings() as messages:
+            devshim.gather([{"boxes": torch.ones(1, 4)}] * 2, per_sample=per_sample)
+        return sum("per_sample=True" in message for message in messages)
+
+    assert ranks.run(work) == [count, 0]
+
+
+@pairs
+def test_pad_fills_the_other_dimensions(ranks):
+    def work(rank, options):
+        ids = torch.ones(1, [1, 3][rank], dtype=torch.int64)
+        gathered = devshim.gather({"ids": devshim.to_device(ids), "array": ids.numpy(), "n": rank}, **options)
+        return gathered["ids"].tolist(), gathered["array"].tolist(), gathered["n"]
+
+    expected = [[1, -100, -100], [1, 1, 1]]
+    assert ranks.run(work, {"pad": -100}) == [(expected, expected, [0, 1])] * 2
+    assert "pad=0" in ranks.errors(devshim.MismatchError, work, {})
+
+
+@on("cpu2")
+def test_all_ranks_raise_if_the_source_cannot_pickle_its_value(ranks):
+    assert "pickle" in ranks.errors(TypeError, lambda rank: devshim.broadcast(None if rank else threading.Lock()))

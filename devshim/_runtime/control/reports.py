@@ -5,9 +5,28 @@ from collections.abc import Collection, Mapping, Sequence
 from ..._utils.errors import MismatchError, RankTimeout
 from ..._utils.frames import user_line
 from ..._utils.text import format_ranks
-from .messages import FINISHED, Call, Request
+from .messages import AFTER_FAILED_BACKWARD, FINISHED, FOR_BATCH, FROM_SIGNAL_HANDLER, FROM_THREAD, Call, Request
 
 _MAX_LINES = 4
+# By the start of a detail that not all ranks have. The first that applies is shown.
+_HINTS_BY_DETAIL = {
+    FROM_SIGNAL_HANDLER: (
+        "A signal handler runs at another moment on each rank. Only set a flag in it, and act on that in the loop. "
+        "To save on a signal, use save(..., on_signal=True)."
+    ),
+    FROM_THREAD: (
+        "The ranks' threads made their collective calls in different orders. Make all of them from the loop, and "
+        "pass the results to the other threads."
+    ),
+    AFTER_FAILED_BACKWARD: (
+        "Some ranks caught an exception from backward(), so their gradients are missing from that step, and the "
+        "replicas may differ. Let the exception end the run, and resume from the last checkpoint."
+    ),
+    FOR_BATCH: (
+        "A rank skipped a step that the others took. Don't `continue` on one rank: call backward(loss, weight=0) "
+        "there, which adds nothing even if the loss is NaN, and step the optimizer as usual."
+    ),
+}
 
 
 def mismatch_error(
@@ -36,7 +55,11 @@ def mismatch_error(
     if ended_ranks:
         outcome = "finished, or failed (then its own output says why)" if may_have_failed else "finished"
         lines.append(f"  {format_ranks(ended_ranks)}: {outcome}")
-    lines.append(_hint_for_different_values(min(names)) if is_same_call else _hint_for_different_calls(names))
+    differing = {detail for call in ranks_by_call for detail in call.details} - common_details
+    if hint := _hint_for_details(differing, is_same_call):
+        lines.append(hint)
+    else:
+        lines.append(_hint_for_different_values(min(names)) if is_same_call else _hint_for_different_calls(names))
     return MismatchError("\n".join(lines))
 
 
@@ -45,6 +68,13 @@ def _detail_lines(details: list[str]) -> list[str]:
     if len(details) > _MAX_LINES:
         lines.append(f"      and {len(details) - _MAX_LINES} more")
     return lines
+
+
+def _hint_for_details(differing_details: set[str], is_same_call: bool) -> str | None:
+    for start, hint in _HINTS_BY_DETAIL.items():
+        if (is_same_call or start != FOR_BATCH) and any(detail.startswith(start) for detail in differing_details):
+            return hint
+    return None
 
 
 def _hint_for_different_values(call_name: str) -> str:
@@ -58,7 +88,13 @@ def _hint_for_different_values(call_name: str) -> str:
             "All ranks share one file. If its name holds the time or a metric, pass it through devshim.broadcast(). "
             "To store each rank's own values in it, use devshim.per_rank()."
         )
-    return "Pass the same keys, shapes, dtypes and options on every rank."
+    hint = "Pass the same keys, shapes, dtypes and options on every rank."
+    if call_name == "gather()":
+        hint += (
+            " If shapes differ beyond dimension 0, pass pad=0 to fill them. For a list with one entry a sample, pass "
+            "per_sample=True."
+        )
+    return hint
 
 
 def _hint_for_different_calls(call_names: set[str]) -> str:
@@ -68,11 +104,12 @@ def _hint_for_different_calls(call_names: set[str]) -> str:
             "If a metric decides whether to save, pass it through devshim.reduce() first, so that all ranks agree. "
             "To save from one rank alone, put the call in `with devshim.solo():`."
         )
+    skipped_step = " If a rank skipped a step, pass weight=0 there instead."
     return (
         "Every rank must make the same collective calls in the same order. Put work for one rank in "
         "`with devshim.solo():`. If a loop ended early on some ranks, their data is uneven: let "
         "devshim.loader() shard it, or reduce once after the loop."
-    )
+    ) + (skipped_step if call_names & {"backward()", "reduce_gradients()"} else "")
 
 
 def late_ranks_error(missing_ranks: list[int], timeout: float, waiting: str, locations: Sequence[str]) -> RankTimeout:
