@@ -27,9 +27,15 @@ class CallSite(NamedTuple):
     is_peek: bool  # It reads `next(iter(batches))`.
     is_cycled: bool  # It reads `cycle(batches)`.
 
+    @property
+    def line(self) -> str:
+        code, number = self.location
+        return f"{code.co_filename}:{number}"
+
     @staticmethod
     def of(frame: FrameType) -> "CallSite":
         names = _names_before_call(frame.f_code, frame.f_lasti)
+        frame = _outside_wrappers(frame)
         return CallSite(
             location=(frame.f_code, frame.f_lineno),
             is_peek=("next", "iter") in itertools.pairwise(names),
@@ -44,21 +50,34 @@ class Consumer(NamedTuple):
     is_for_loop: bool
     # It will ask again after the last batch, since it is a loop or it handles `StopIteration`.
     expects_stop: bool
-    is_evaluation: bool  # It is a `for` loop under `torch.no_grad()`.
+    # It may want one batch only: it is a bare `next()`, or a `for` loop whose body always breaks.
+    may_take_one_batch: bool
+    is_evaluation: bool  # It is a `for` loop, or a call such as `sum` or `list`, under `torch.no_grad()`.
 
     @staticmethod
     def of(frame: FrameType) -> "Consumer":
-        instruction = _instruction_at(frame.f_code, frame.f_lasti)
+        instruction = _instruction_at(frame)
         has_default = instruction.opname in _CALLING_OPERATIONS and instruction.arg == 2  # As in `next(it, None)`.
         handles_stop = has_default or "StopIteration" in frame.f_code.co_names
-        while frame.f_code.co_flags & inspect.CO_GENERATOR and frame.f_back is not None:
-            frame = frame.f_back
-        is_for_loop = _instruction_at(frame.f_code, frame.f_lasti).opname == "FOR_ITER"
+        expects_stop = handles_stop or instruction.opname in _ITERATING_OPERATIONS
+        frame = _outside_wrappers(frame)
+        is_for_loop = _instruction_at(frame).opname == "FOR_ITER"
+        names = set(_names_before_call(frame.f_code, frame.f_lasti))
+        calls_next = not names.isdisjoint(("next", "__next__"))
+        drains = is_for_loop or (not calls_next and (expects_stop or not names.isdisjoint(("list", "tuple"))))
         return Consumer(
             is_for_loop=is_for_loop,
-            expects_stop=handles_stop or instruction.opname in _ITERATING_OPERATIONS,
-            is_evaluation=is_for_loop and not torch.is_grad_enabled(),
+            expects_stop=expects_stop,
+            may_take_one_batch=not _loops_back(frame) if is_for_loop else calls_next and not expects_stop,
+            is_evaluation=drains and not torch.is_grad_enabled(),
         )
+
+
+def _outside_wrappers(frame: FrameType) -> FrameType:
+    """Return the frame that gets the batches in the end, past generators such as tqdm's."""
+    while frame.f_back is not None and frame.f_code.co_flags & inspect.CO_GENERATOR:
+        frame = frame.f_back
+    return frame
 
 
 @functools.lru_cache(maxsize=256)
@@ -66,8 +85,15 @@ def _instructions_up_to(code: CodeType, offset: int) -> list[dis.Instruction]:
     return [instruction for instruction in dis.get_instructions(code) if instruction.offset <= offset]
 
 
-def _instruction_at(code: CodeType, offset: int) -> dis.Instruction:
-    return _instructions_up_to(code, offset)[-1]
+def _instruction_at(frame: FrameType) -> dis.Instruction:
+    return _instructions_up_to(frame.f_code, frame.f_lasti)[-1]
+
+
+def _loops_back(frame: FrameType) -> bool:
+    """Whether anything jumps to the frame's current instruction, which is the head of a `for` loop."""
+    *earlier, current = _instructions_up_to(frame.f_code, frame.f_lasti)
+    prefixes = itertools.takewhile(lambda instruction: instruction.opname == "EXTENDED_ARG", reversed(earlier))
+    return any(instruction.is_jump_target for instruction in (current, *prefixes))
 
 
 def _names_before_call(code: CodeType, offset: int) -> list[str]:

@@ -145,7 +145,7 @@ class Batches(SavedLoader):
 
     def __reduce__(self) -> Any:
         tracker = self._state.tracker
-        return _rebuild, (self._arguments, tracker.position, tracker.is_resuming)
+        return _rebuild, (self._arguments, tracker.position_without_look(), tracker.is_resuming)
 
     def _state_for(self, context: RankContext) -> LoaderState:
         return self._state if context.parent is None else self._solo_state
@@ -153,7 +153,7 @@ class Batches(SavedLoader):
     @property
     def epoch(self) -> int:
         """The number of passes that ran to their end. After a resume, loop over `range(batches.epoch, epochs)`."""
-        return self._state.tracker.position.epochs_finished
+        return self._state.tracker.read_epoch()
 
     @property
     def step(self) -> int:
@@ -181,8 +181,7 @@ class Batches(SavedLoader):
             position = Position.from_state(state)
         elif self._has_own_data:
             position = self._adapt_position_of_rank_zero(position)
-        self._state.tracker.load(position, state.get("side_passes", 0))
-        self._state.paused = None
+        self._state.load(position, state.get("side_passes", 0))
 
     def _adapt_position_of_rank_zero(self, position: Position) -> Position:
         if self._has_own_seed:
@@ -192,7 +191,7 @@ class Batches(SavedLoader):
         return position
 
     def _is_in_last_batch(self) -> bool:
-        return self._state.tracker.position.phase is Phase.LAST_BATCH
+        return self._state.tracker.position_without_look().phase is Phase.LAST_BATCH
 
     def _state_dict_of_all_ranks(self) -> dict[str, Any]:
         context = current_context()

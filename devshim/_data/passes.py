@@ -17,11 +17,12 @@ from .._utils import compat
 from .._utils.text import counted
 from .call_site import CallSite, Consumer
 from .collated import guess_num_samples
+from .pass_state import PassState
 from .plan import LocalBatch, TooFewSamples
 from .position import Phase, Position, SweepProgress
 from .source import DataSource
 from .sweep import Sweep, SweepOpener
-from .tracker import PassState, PositionTracker
+from .tracker import PositionTracker
 
 
 class _PausedSweep(NamedTuple):
@@ -39,6 +40,11 @@ class LoaderState:
     steps: int | None
     warn: Callable[[str], None]
     paused: _PausedSweep | None = None  # With `steps=`, the sweep that the next pass goes on with.
+
+    def load(self, position: Position, num_side_passes: int) -> None:
+        self.tracker.load(position, num_side_passes)
+        self.paused = None
+        _just_finished.num_steps = None
 
 
 class _JustFinished(threading.local):
@@ -159,13 +165,8 @@ class Pass:
                 return paused.sweep
             paused.sweep.close()
         # With `steps=`, a sweep outlasts the user's epoch, so the user's `set_epoch` can't say which order it has.
-        state.position, sweep = loader.opener.open(
-            self._context,
-            state.position,
-            always_sets_epoch=loader.steps is not None,
-            draws=state.draws_like_data_loader,
-        )
-        state.draws_like_data_loader = True
+        always_sets_epoch = loader.steps is not None
+        state.position, sweep = loader.opener.open(self._context, state.position, always_sets_epoch=always_sets_epoch)
         return sweep
 
     def _advance(self, state: PassState, local: LocalBatch) -> None:

@@ -50,7 +50,9 @@ class Position(NamedTuple):
     steps_in_pass: int = 0
     sweep: SweepProgress | None = None
     leftover: SweepProgress | None = None  # A sweep that ended with fewer samples left than there are ranks.
-    is_trained_on: bool = False  # Whether an optimizer has ever stepped during a pass.
+    is_trained_on: bool = False  # Whether the loop has ever trained during a pass.
+    # A DataLoader draws one random number for each sweep. A look that was undone has drawn the next sweep's already.
+    has_drawn: bool = False
 
     def at_start_of_pass(self, *, keeps_sweep: bool) -> "Position":
         return self._replace(phase=Phase.BETWEEN, steps_in_pass=0, sweep=self.sweep if keeps_sweep else None)
@@ -82,6 +84,7 @@ class Position(NamedTuple):
             "sweep": None if self.sweep is None else self.sweep._asdict(),
             "leftover": None if self.leftover is None else self.leftover._asdict(),
             "is_trained_on": self.is_trained_on,
+            "has_drawn": self.has_drawn,
         }
 
     @staticmethod
@@ -98,6 +101,7 @@ class Position(NamedTuple):
             sweep=None if state["sweep"] is None else SweepProgress(**state["sweep"]),
             leftover=None if state["leftover"] is None else SweepProgress(**state["leftover"]),
             is_trained_on=state["is_trained_on"],
+            has_drawn=state["has_drawn"],
         )
 
 

@@ -107,7 +107,7 @@ class DataSource:
             )
         if world_size > 1 and not getattr(self.data, "in_order", True):
             raise ValueError("in_order=False would give the ranks parts of different batches. Leave it out.")
-        if not self.is_split:
+        if not self.is_split or world_size == 1:
             return
         num_samples = self.num_samples()
         if num_samples is not None and num_samples < world_size:

@@ -56,16 +56,13 @@ class SweepOpener:
             return num_steps
         return self._reader.count_steps(SweepPlan(seed, number, context.rank, num_shards))
 
-    def open(
-        self, context: RankContext, position: Position, *, always_sets_epoch: bool, draws: bool
-    ) -> tuple[Position, Sweep]:
+    def open(self, context: RankContext, position: Position, *, always_sets_epoch: bool) -> tuple[Position, Sweep]:
         """Carry on with `position.sweep`, or start a new sweep if it has none. All ranks must call this.
 
         Args:
             context: This rank's context.
             position: Where to start.
             always_sets_epoch: Whether a new sweep calls the sampler's `set_epoch` even if the user has.
-            draws: Whether a new sweep draws a random number, as a plain DataLoader does.
 
         Returns:
             The position with its sweep, and that sweep's remaining batches.
@@ -76,9 +73,10 @@ class SweepOpener:
         channel = context.channel if source.is_split else SingleRankChannel()
         position, prefetch_steps = _agree_on_sweep(channel, source, position)
         if position.sweep is None:
-            position = _start_sweep(context, source, position, always_sets_epoch)
-            if draws and source.is_data_loader:
+            is_side_pass = position.sweeps_started < 0
+            if source.is_data_loader and not position.has_drawn and not is_side_pass:
                 _draw_like_data_loader(source.data.generator)
+            position = _start_sweep(context, source, position, always_sets_epoch)
         position, plan = _plan_sweep(context, channel, source, position, prefetch_steps)
         return position, _read(context, source, self._reader.read(plan, channel), self._padding)
 
@@ -116,7 +114,7 @@ def _start_sweep(context: RankContext, source: DataSource, position: Position, a
         calls_set_epoch=always_sets_epoch or source.is_set_epoch_left_to_devshim(),
         dataset_length=source.dataset_length(),
     )
-    return position._replace(sweep=progress, sweeps_started=position.sweeps_started + 1)
+    return position._replace(sweep=progress, sweeps_started=position.sweeps_started + 1, has_drawn=False)
 
 
 def _draw_like_data_loader(generator: torch.Generator | None) -> None:

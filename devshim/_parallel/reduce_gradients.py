@@ -9,6 +9,7 @@ from torch import nn
 from .._ops.weights import Weight, apply_weight, check_weight
 from .._runtime import current_context
 from .._runtime.hooks import TOOL_HOOKS
+from .._runtime.training_calls import note_training_call
 from .._utils import compat
 from .._utils.arguments import check_choice
 from . import unreduced_warning
@@ -41,6 +42,7 @@ def reduce_gradients(
     """
     op = check_choice(op, ("mean", "sum"), "op")
     weight = check_weight(weight, op)
+    note_training_call()
     if TOOL_HOOKS.on_reduction:
         TOOL_HOOKS.on_reduction("reduce_gradients", op, weight)
     context = current_context()
