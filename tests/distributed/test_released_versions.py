@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import devshim
 
-from checkpoints import program_0_1_0
+from checkpoints import loader_version_2, program_0_1_0
 from support.worlds import on
 
 FOLDER = program_0_1_0.FOLDER
@@ -46,3 +46,17 @@ def test_version_1_opens_and_carries_on():
     assert (model.weight.item(), batches.epoch) == (0.5, 1)
     assert [random.random(), np.random.rand(), torch.rand(()).item()] == expected["draws"]
     assert [[batch.tolist() for batch in batches] for _ in range(2)] == expected["passes"]
+
+
+@on("cpu2")
+def test_loader_states_of_version_2(ranks):
+    def work(_, name, state):
+        devshim.seed(0)  # Another seed than the file's.
+        batches = loader_version_2.make_loaders()[name]
+        batches.load_state_dict(state)
+        return loader_version_2.steps_left(batches)
+
+    for name, recorded in torch.load(loader_version_2.PATH).items():
+        for steps_taken, state in recorded["states"].items():
+            assert state["version"] == 2
+            assert ranks.run(work, name, state)[0] == recorded["steps"][steps_taken:], name

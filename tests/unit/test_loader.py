@@ -48,6 +48,43 @@ def test_leaving_early_leaves_no_worker_or_thread(dataset, persistent):
         assert not thread.is_alive()
 
 
+def test_repeated_peeks_differ_and_are_no_epoch():
+    batches, untouched = build("shuffled", 40, 8), build("shuffled", 40, 8)
+    assert len({tuple(next(iter(batches)).tolist()) for _ in range(3)}) == 3
+    assert batches.epoch == 0
+    assert read(batches) == read(untouched)
+
+
+def test_a_pass_is_complete_once_it_has_given_its_last_batch():
+    batches = build("sequential", 8, 4)
+    iterator = iter(batches)
+    assert [(next(iterator)[0], batches.step, batches.epoch) for _ in range(2)] == [(0, 0, 0), (4, 1, 1)]
+
+
+@pytest.mark.parametrize("data", [DataLoader(range(5), 2), DataLoader(Stream(5), 2), torch.arange(5).split(2)])
+def test_steps_on_any_data(data):
+    batches = devshim.loader(data, steps=2)
+    assert [read(batches) for _ in range(3)] == [[[0, 1], [2, 3]], [[4], [0, 1]], [[2, 3], [4]]]
+    assert (len(batches), batches.epoch) == (2, 3)
+
+
+def test_steps_on_an_iterator_goes_on_until_it_runs_out():
+    batches = devshim.loader(iter(torch.arange(5).split(1)), steps=2)
+    assert [samples(batches) for _ in range(2)] == [[0, 1], [2, 3]]
+    with pytest.raises(ValueError, match="gives none when it starts over"):
+        samples(batches)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_loop_may_catch_a_datasets_error_and_go_on(workers):
+    data = DataLoader(range(3), collate_fn=lambda indices: 1 // (indices[0] - 1), num_workers=workers)
+    iterator = iter(devshim.loader(data))
+    assert next(iterator) == -1
+    with pytest.raises(ZeroDivisionError):
+        next(iterator)
+    assert list(iterator) == [1]
+
+
 def test_a_pass_keeps_numpys_spare_normal():
     def draws(batches):
         np.random.seed(0)
