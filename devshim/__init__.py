@@ -15,7 +15,7 @@ from ._ops.mark_step import mark_step
 from ._ops.reduce import reduce
 from ._ops.seed import Generators, seed
 from ._ops.to_device import to_device
-from ._parallel import reduce_gradients, replicate, shard
+from ._parallel import backward, reduce_gradients, replicate, shard
 from ._runtime.world import World, device, is_main, rank, solo, world, world_size
 from ._utils.errors import (
     BackendError,
@@ -67,6 +67,7 @@ __all__ = [
     "Verification",
     "World",
     "autocast",
+    "backward",
     "barrier",
     "broadcast",
     "check",

@@ -1,255 +1,268 @@
-"""Reduces a model's gradients over the ranks.
+"""Sums gradients over the ranks, for `backward` and `reduce_gradients`.
 
-First comes one exchange on the control channel. It checks that all ranks have the same parameters, and tells each
-rank which parameters have a gradient anywhere, and the total weight. Then each gradient takes one of four routes:
+One exchange on the control channel tells every rank the total weight, and which parameters have a gradient on any
+rank. From that, all plan the same buckets. Each bucket's all-reduce starts when its gradients are ready and the
+buckets before it have started, so ranks whose graphs differ still run the same collectives in the same order.
 
-- **Inline.** A small model that communicates on the CPU sends its gradients in that first exchange, and is done.
-- **In place.** A large gradient is scaled and all-reduced where it is, with no copy.
-- **In buckets.** The other dense gradients are joined into flat buffers, with one all-reduce for each.
-- **Sparse.** The ranks gather each other's indices and values.
+A small model on the CPU needs no all-reduce: its gradients travel inline, in that one exchange.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import collections
+import functools
+import threading
+from collections.abc import Callable
 
 import torch
 
 from .._ops import staging
-from .._ops.all_gather import all_gather_tensors
-from .._ops.all_reduce import all_reduce_buckets
-from .._ops.buckets import MAX_BUCKET_BYTES, Bucket, complex_to_real, plan_buckets, restore_dtype
-from .._ops.weights import Weight, apply_weight, check_weight, describe_op, divide_by_total
+from .._ops.all_gather import sum_with_gradient
+from .._ops.all_reduce import all_reduce_tensors
+from .._ops.weights import divide_by_total
 from .._runtime import Call, RankContext
-from .._utils import compat
+from .._runtime.control import PendingAllReduce
+from .._utils.errors import MismatchError
+from .._utils.tensors import as_pickle_buffer, tensor_from_buffer
+from .agreement import Agreement, Offer, combine_offers, share_of
+from .gradient_buckets import Factor, GradientBucket, plan_gradient_buckets
+from .registry import indices_in
+from .sparse import add_gradients, scaled, sum_sparse
 
-# The bits of a parameter's gradient flags. Over all ranks, a parameter can have both.
-_DENSE = 1
-_SPARSE = 2
-# From this size on, copying a gradient into a bucket costs more than a collective of its own.
-_MIN_IN_PLACE_BYTES = 1 << 21
-
-
-class _GradientSummary(NamedTuple):
-    """What the ranks learn from the first exchange."""
-
-    flags: bytes  # One byte for each parameter: the kinds of gradient that it has on any rank.
-    total_weight: float | None  # None if there are no weights, or if a rank's is on its device.
+# A bucket of half-precision gradients is a float32 copy until its all-reduce is over. This many exist at a time.
+_MAX_WIDENED_BUCKETS = 4
 
 
 class GradientReducer:
-    """One reduction of gradients, on several ranks.
+    """One reduction. Call `add` with each local gradient, and then `finish`. The caller holds the channel's lock.
+
+    To overlap communication with the backward pass, call `send_offer` before it.
 
     Args:
         context: This rank's context.
-        parameters: The parameters, by name.
-        statistics: The running statistics of normalisation layers, by name.
+        call: What all ranks must be doing.
         op: "mean" or "sum".
-        weight: This rank's weight in the mean.
+        weight: This rank's weight, which is 1 or 0 in a sum.
+        offer: What this rank tells the others.
+        find_parameter: Returns the parameter with an index.
     """
 
     def __init__(
         self,
         context: RankContext,
-        parameters: dict[str, torch.Tensor],
-        statistics: dict[str, torch.Tensor],
+        call: Call,
         op: str,
-        weight: Weight,
+        weight: Factor,
+        offer: Offer,
+        find_parameter: Callable[[int], torch.Tensor],
     ) -> None:
-        named_tensors = [*parameters.items(), *statistics.items()]
-        details = (describe_op(op, weight), *(staging.describe_tensor(name, tensor) for name, tensor in named_tensors))
-        if isinstance(weight, torch.Tensor) and not staging.stays_on_device(context, weight):
-            weight = check_weight(context.backend.download([weight])[0], op)
+        # What the gradients that `add` gets are already multiplied by. None means this rank's share.
+        self.applied_scale: float | None = offer.applied_scale
+        self.extra_factor = 1.0  # The results are multiplied by this too.
+        # Returns this rank's part from earlier backward passes, which is added as it is.
+        self.take_deferred: Callable[[int], torch.Tensor | None] = lambda index: None
         self._context = context
-        self._call = Call("reduce_gradients()", details)
-        self._parameters = list(parameters.values())
-        self._statistics = [buffer.data for buffer in statistics.values()]
+        self._call = call
         self._op = op
         self._weight = weight
+        self._offer = offer
+        self._find_parameter = find_parameter
+        self._exchange: PendingAllReduce[tuple[object, ...], Agreement] | None = None
+        self._share: Factor | None = None
+        self._grads: dict[int, torch.Tensor] = {}  # Those that no bucket has taken yet.
+        self._overwritable: set[int] = set()
+        self._awaited: set[int] = set()  # The gradients that the backward pass has yet to give.
+        self._buckets: list[GradientBucket] | None = None
+        self._num_started = 0
+        self._widened: collections.deque[GradientBucket] = collections.deque()
+        self._lock = threading.Lock()  # Autograd has a thread for each device.
 
-    def run(self) -> None:
-        # The dense routes replace `.grad` where another rank's gradient is dense, so the sparse ones are kept here.
-        local_grads = [parameter.grad for parameter in self._parameters]
-        model_bytes = sum(parameter.nbytes for parameter in self._parameters)
-        if self._context.comm_device.type == "cpu" and staging.can_send_inline(self._context, model_bytes):
-            summary = self._reduce_dense_inline()
-        else:
-            summary = self._first_exchange(inline_grads=[])
-            self._reduce_dense(summary)
-        for parameter, local_grad, flags in zip(self._parameters, local_grads, summary.flags):
-            if flags & _SPARSE:
-                sparse_grad = self._reduce_sparse(parameter, local_grad)
-                if flags & _DENSE and parameter.grad is not None:
-                    parameter.grad.add_(sparse_grad)
-                else:
-                    parameter.grad = sparse_grad
+    @property
+    def is_small(self) -> bool:
+        """Whether this rank's gradients could travel inline."""
+        return self._fits_inline(self._offer.dense_bytes)
 
-    def _first_exchange(self, inline_grads: list[torch.Tensor]) -> _GradientSummary:
-        """Agree on the call, and reduce `inline_grads` and the running statistics in place."""
-        buckets = self._make_buckets(inline_grads, self._op, self._weight)
-        if self._statistics:
-            averages = [buffer for buffer in self._statistics if buffer.is_floating_point()]
-            batch_counters = [buffer for buffer in self._statistics if not buffer.is_floating_point()]
-            buckets += self._make_buckets(averages, "mean", None) + self._make_buckets(batch_counters, "max", None)
-        local_flags = bytes(_gradient_flags(parameter.grad) for parameter in self._parameters)
-        weight_on_cpu = self._weight if isinstance(self._weight, float) else None
-        summary: _GradientSummary = all_reduce_buckets(
-            self._context, self._call, buckets, extra=(local_flags, weight_on_cpu), combine_extras=_summarize
-        )
-        for bucket in buckets:
-            bucket.write_back()
-        return summary
+    @property
+    def has_sent_offer(self) -> bool:
+        return self._exchange is not None
 
-    def _make_buckets(self, tensors: list[torch.Tensor], op: str, weight: Weight) -> list["_InPlaceBucket"]:
-        return [
-            _InPlaceBucket(self._context, [tensors[index] for index in indices], op, weight)
-            for indices in plan_buckets(tensors)
-        ]
+    def _fits_inline(self, num_bytes: int) -> bool:
+        return self._context.comm_device.type == "cpu" and staging.can_send_inline(self._context, num_bytes)
 
-    def _reduce_dense_inline(self) -> _GradientSummary:
-        """For a small CPU model, send the gradients in the first exchange, which saves an all-reduce."""
-        # We don't know yet which parameters have a gradient on other ranks, so we send zeros for those we lack.
-        grads = [_dense_grad_or_zeros(parameter) for parameter in self._parameters]
-        summary = self._first_exchange(inline_grads=grads)
-        for parameter, grad, flags in zip(self._parameters, grads, summary.flags):
-            if flags & _DENSE and parameter.grad is not grad:
-                parameter.grad = grad
-        return summary
+    def send_offer(self) -> None:
+        combine = functools.partial(combine_offers, self._op)
+        self._exchange = PendingAllReduce(self._context.channel, self._call, tuple(self._offer), combine)
 
-    def _reduce_dense(self, summary: _GradientSummary) -> None:
-        """Reduce the gradients that are dense on any rank: the large ones in place, and the others in buckets."""
-        scale = self._gradient_scale(summary.total_weight)
-        waits = []
-        for_buckets: list[torch.Tensor] = []
-        for grad in self._collect_dense_grads(summary.flags):
-            if scale is not None and self._can_reduce_in_place(grad):
-                waits.append(self._start_in_place(grad, scale))
+    def agreement(self) -> Agreement:
+        """Wait for the other ranks' offers."""
+        if self._exchange is None:
+            self.send_offer()
+        assert self._exchange is not None
+        agreement = self._exchange.wait()
+        if not agreement.have_same_sizes:
+            raise MismatchError(
+                f"In {self._call.name}, the ranks' parameters have different shapes or dtypes. Make the same changes "
+                "to the model on every rank, before replicate()."
+            )
+        return agreement
+
+    def share(self) -> Factor:
+        """Return what this rank's gradients count for in the result. It is a tensor if any rank's weight is."""
+        if self._share is None:
+            divisor = self.agreement().divisor
+            if divisor is not None:
+                self._share = share_of(float(self._weight), divisor)
             else:
-                for_buckets += self._split_to_fit_buckets(grad)
-        # Each bucket is built just before it is sent, so only one exists at a time.
-        for indices in plan_buckets(for_buckets):
-            self._reduce_bucket([for_buckets[index] for index in indices])
-        for wait in waits:
-            wait()
+                weight = self._weight_on_device()
+                total = self._context.communicator.all_reduce(weight.clone(), "sum")
+                self._share = divide_by_total(weight, total, zero_if_no_weight=True)[0]
+        return self._share
 
-    def _collect_dense_grads(self, all_flags: bytes) -> list[torch.Tensor]:
-        """Give each parameter that has a dense gradient on any rank one of its own here, and return those."""
-        grads: dict[int, torch.Tensor] = {}  # By id.
-        for parameter, flags in zip(self._parameters, all_flags):
-            if flags & _DENSE:
-                grad = _dense_grad_or_zeros(parameter)
-                if id(grad) in grads:  # One tensor that is the gradient of two parameters would be reduced twice.
-                    grad = grad.clone()
-                parameter.grad = grad
-                grads[id(grad)] = grad
-        return list(grads.values())
+    def _weight_on_device(self) -> torch.Tensor:
+        device, dtype = self._context.comm_device, self._context.backend.widest_float
+        if isinstance(self._weight, torch.Tensor):
+            return self._weight.to(device, dtype, copy=True).reshape(1)
+        return torch.full((1,), self._weight, dtype=dtype, device=device)
 
-    def _gradient_scale(self, total_weight: float | None) -> float | None:
-        """Return the factor that makes a sum over the ranks the result, or None if only the devices know it."""
-        if self._op == "sum":
-            return 1.0
-        if self._weight is None:
-            return 1 / self._context.world_size
-        if total_weight is None:
+    def factor(self) -> Factor:
+        """Return what the gradients that `add` gets must still be multiplied by."""
+        share = self.share()
+        return self.extra_factor if self.applied_scale is None else share * self.extra_factor / self.applied_scale
+
+    def expect(self, indices: set[int]) -> None:
+        """From now on, `add` starts each bucket that has none of these gradients still to come."""
+        self._awaited = indices
+
+    def add(self, index: int, grad: torch.Tensor | None, may_overwrite: bool = False) -> None:
+        with self._lock:
+            if grad is not None:
+                self._grads[index] = grad
+                if may_overwrite:
+                    self._overwritable.add(index)
+            if index in self._awaited:
+                self._awaited.remove(index)
+                if self._exchange is not None and self._exchange.poll() and self.agreement().can_overlap:
+                    self._start_ready_buckets()
+
+    def _dense_parameters(self, mask: int) -> dict[int, torch.Tensor]:
+        return {index: self._find_parameter(index) for index in indices_in(mask)}
+
+    def _planned_buckets(self) -> list[GradientBucket]:
+        """This is empty if the gradients are small enough for the control channel."""
+        if self._buckets is None:
+            parameters = self._dense_parameters(self.agreement().dense)
+            is_small = self._fits_inline(sum(parameter.nbytes for parameter in parameters.values()))
+            self._buckets = [] if is_small else plan_gradient_buckets(self._context, parameters)
+        return self._buckets
+
+    def _start_ready_buckets(self, may_wait: bool = True) -> None:
+        buckets = self._planned_buckets()
+        while self._num_started < len(buckets) and self._awaited.isdisjoint(buckets[self._num_started].indices):
+            bucket = buckets[self._num_started]
+            may_overwrite = bucket.indices[0] in self._overwritable
+            bucket.fill(*self._take_dense(bucket.indices), may_overwrite=may_overwrite)
+            bucket.start()
+            self._num_started += 1
+            if bucket.is_widened:
+                self._widened.append(bucket)
+            if may_wait and len(self._widened) > _MAX_WIDENED_BUCKETS:
+                self._widened.popleft().wait()
+
+    def _take_dense(self, indices: list[int]) -> tuple[list[torch.Tensor | None], Factor]:
+        """Return these local gradients, and what they must still be multiplied by."""
+        factor = self.factor()
+        if self.agreement().deferred:
+            return [self._take_scaled(index, is_sparse=False) for index in indices], 1.0
+        return [self._take(index, is_sparse=False) for index in indices], factor
+
+    def _take(self, index: int, is_sparse: bool) -> torch.Tensor | None:
+        grad = self._grads.get(index)
+        return self._grads.pop(index) if grad is not None and grad.is_sparse == is_sparse else None
+
+    def _take_scaled(self, index: int, is_sparse: bool) -> torch.Tensor | None:
+        """Return a local gradient as it counts in the sum, with its deferred part."""
+        grad = self._take(index, is_sparse)
+        deferred = self.take_deferred(index) if self.agreement().deferred >> index & 1 else None
+        if deferred is not None and deferred.is_sparse != is_sparse:
+            deferred = deferred.to_sparse(1) if is_sparse else deferred.to_dense()
+        if grad is None:
+            return deferred
+        return add_gradients(None if deferred is None else deferred.to(grad.device), scaled(grad, self.factor()))
+
+    def finish(self) -> dict[int, torch.Tensor]:
+        """Return the reduced gradient of each parameter that has one on any rank, by index."""
+        self._awaited = set()
+        if self._context.backend.is_lazy:  # If the gradients leave the device, they do so in one transfer.
+            self._grads = dict(zip(self._grads, staging.stage(self._context, list(self._grads.values()))))
+        can_go_inline = self._exchange is None and self.is_small and not self._offer.deferred
+        results = self._reduce_inline() if can_go_inline else None
+        if results is None:
+            self.share()  # This may be a collective, so it doesn't depend on having a gradient.
+            results = self._reduce_buckets() if self._planned_buckets() else self._reduce_small()
+        for index in indices_in(self.agreement().sparse):
+            grad = self._take_scaled(index, is_sparse=True)
+            summed = sum_sparse(self._context, self._call.name, self._find_parameter(index), grad)
+            results[index] = add_gradients(results.get(index), summed)
+        return results
+
+    def _reduce_inline(self) -> dict[int, torch.Tensor] | None:
+        """Send the gradients with the offer. Return None if the other ranks didn't send the same ones."""
+        buckets = plan_gradient_buckets(self._context, self._dense_parameters(self._offer.dense))
+        payload = []
+        for bucket in buckets:
+            bucket.fill([self._grads.get(index) for index in bucket.indices], 1.0)
+            dtype_name = "float64" if bucket.flat.dtype is torch.float64 else "float32"
+            payload.append((dtype_name, as_pickle_buffer(bucket.flat)))
+        self._offer = self._offer._replace(inline=payload)
+        buffers = self.agreement().inline
+        if buffers is None:
             return None
-        scale: float = divide_by_total(float(self._weight), total_weight, zero_if_no_weight=True)
-        return scale
+        for bucket, buffer in zip(buckets, buffers):
+            bucket.flat = tensor_from_buffer(buffer, bucket.flat.dtype)
+        return self._collect(buckets)
 
-    def _can_reduce_in_place(self, grad: torch.Tensor) -> bool:
-        return (
-            grad.nbytes >= _MIN_IN_PLACE_BYTES
-            and grad.dtype in (torch.float32, torch.float64)  # Half precision is accumulated in a float32 bucket.
-            and grad.device == self._context.comm_device
-            and not self._context.backend.is_lazy
-        )
+    def _reduce_small(self) -> dict[int, torch.Tensor]:
+        """Reduce in a second exchange, which is faster than an all-reduce."""
+        buckets = plan_gradient_buckets(self._context, self._dense_parameters(self.agreement().dense))
+        if not buckets:
+            return {}
+        for bucket in buckets:
+            bucket.fill(*self._take_dense(bucket.indices))
+        flats, _ = all_reduce_tensors(self._context, Call(self._call.name), [bucket.flat for bucket in buckets], "sum")
+        for bucket, flat in zip(buckets, flats):
+            bucket.flat = flat
+        return self._collect(buckets)
 
-    def _start_in_place(self, grad: torch.Tensor, scale: float) -> Callable[[], object]:
-        """Scale a gradient and start summing it over the ranks. Return a function that waits for the result."""
-        contiguous = apply_weight(grad.detach().contiguous(), scale)
-        wait = self._context.communicator.start_sum(contiguous.view(-1))
-        if grad.is_contiguous():
-            return wait
-        # This one had to be copied. Finishing it now keeps such copies from piling up.
-        wait()
-        grad.detach().copy_(contiguous)
-        return lambda: None
+    def _reduce_buckets(self) -> dict[int, torch.Tensor]:
+        self._start_ready_buckets()
+        return self._collect(self._planned_buckets())
 
-    def _split_to_fit_buckets(self, grad: torch.Tensor) -> Sequence[torch.Tensor]:
-        # On a lazy device, writing to a view would copy the whole tensor.
-        if grad.nbytes <= MAX_BUCKET_BYTES or self._context.backend.is_lazy:
-            return [grad]
-        rows_per_bucket = max(1, len(grad) * MAX_BUCKET_BYTES // grad.nbytes)
-        pieces: Sequence[torch.Tensor] = grad.detach().split(rows_per_bucket)
-        return pieces
+    def _collect(self, buckets: list[GradientBucket]) -> dict[int, torch.Tensor]:
+        indices = [index for bucket in buckets for index in bucket.indices]
+        parameters = [parameter for bucket in buckets for parameter in bucket.parameters]
+        results = [result for bucket in buckets for result in bucket.results()]
+        if any(bucket.flat.device != bucket.parameters[0].device for bucket in buckets):
+            results = staging.restore_devices(self._context, results, parameters)
+        return dict(zip(indices, map(_with_strides_of, parameters, results)))
 
-    def _reduce_bucket(self, grads: list[torch.Tensor]) -> None:
-        bucket = _InPlaceBucket(self._context, grads, self._op, self._weight)
-        if bucket.flat.is_cpu and staging.can_send_inline(self._context, bucket.flat.nbytes):
-            all_reduce_buckets(self._context, Call("reduce_gradients()"), [bucket])
-        else:
-            bucket.all_reduce()
-        bucket.write_back()
+    def finish_with_graph(self) -> dict[int, torch.Tensor]:
+        """Like `finish`, for gradients that autograd must be able to differentiate again."""
+        agreement = self.agreement()
+        parameters = self._dense_parameters(agreement.dense | agreement.sparse)
+        self._grads = {index: grad.to_dense() if grad.is_sparse else grad for index, grad in self._grads.items()}
+        local = [self._take_scaled(index, is_sparse=False) for index in parameters]
+        grads = [torch.zeros_like(like) if grad is None else grad for grad, like in zip(local, parameters.values())]
+        if not grads:
+            return {}
+        summed = sum_with_gradient(self._context, "backward(create_graph=True)", grads)
+        return dict(zip(parameters, summed))
 
-    def _reduce_sparse(self, parameter: torch.Tensor, local_grad: torch.Tensor | None) -> torch.Tensor:
-        """Gather every rank's scaled rows. Coalescing them then adds up those with the same index."""
-        call = Call("reduce_gradients(), for a sparse gradient")
-        if local_grad is not None and not local_grad.is_sparse:  # The dense route has counted it.
-            local_grad = None
-        local_sparse_dim = 0 if local_grad is None else local_grad.sparse_dim()
-        local_weight = 1.0 if self._weight is None else float(self._weight)
-        sparse_dims, weights = zip(*self._context.channel.all_gather(call, (local_sparse_dim, local_weight)))
-        if local_grad is None or local_weight == 0:
-            indices = torch.empty(0, max(sparse_dims), dtype=torch.int64, device=parameter.device)
-            values = parameter.new_empty(0, *parameter.shape[max(sparse_dims) :])
-        else:
-            local_grad = local_grad.detach().coalesce()
-            indices = local_grad.indices().T  # Gathering joins along dimension 0.
-            scale = self._gradient_scale(total_weight=sum(weights))
-            assert scale is not None
-            values = local_grad.values() * scale
-        (indices, values), _ = all_gather_tensors(self._context, call, [indices, values])
-        return torch.sparse_coo_tensor(indices.T, values, parameter.shape, check_invariants=False).coalesce()
+    def abandon(self) -> None:
+        """After a failed backward pass, start the remaining all-reduces, for which the other ranks may be waiting."""
+        self._awaited = set()
+        self._grads.clear()
+        self.take_deferred = lambda index: None
+        self._start_ready_buckets(may_wait=False)
 
 
-class _InPlaceBucket(Bucket):
-    """A bucket whose results are written back into the tensors that it was built from."""
-
-    def __init__(self, context: RankContext, targets: list[torch.Tensor], op: str, weight: Weight) -> None:
-        self._targets = targets
-        comm_device = context.comm_device
-        self._needs_staging = any(
-            target.device != comm_device or target.is_complex() or target.requires_grad for target in targets
-        )
-        tensors = targets
-        if self._needs_staging:  # A part of the model that is on the CPU travels with the rest.
-            tensors = [complex_to_real(tensor).to(comm_device) for tensor in staging.stage(context, targets)]
-        super().__init__(context, tensors, op, weight)
-
-    def write_back(self) -> None:
-        results = self.unpack(zero_if_no_weight=True)
-        if self._needs_staging:
-            results = [restore_dtype(result, target) for result, target in zip(results, self._targets)]
-            results = staging.restore_devices(self._context, results, self._targets)
-        with torch.no_grad():
-            compat.copy_all(self._targets, results)
-
-
-def _gradient_flags(grad: torch.Tensor | None) -> int:
-    if grad is None:
-        return 0
-    return _SPARSE if grad.is_sparse else _DENSE
-
-
-def _dense_grad_or_zeros(parameter: torch.Tensor) -> torch.Tensor:
-    grad = parameter.grad
-    return torch.zeros_like(parameter) if grad is None or grad.is_sparse else grad
-
-
-def _summarize(extras: list[tuple[bytes, float | None]]) -> _GradientSummary:
-    """`extras` holds each rank's gradient flags and its weight."""
-    flags_by_rank, weights = zip(*extras)
-    # As one big integer, a rank's flags take one `|`, however many parameters there are.
-    combined = 0
-    for flags in flags_by_rank:
-        combined |= int.from_bytes(flags, "big")
-    total_weight = None if None in weights else sum(weights)
-    return _GradientSummary(combined.to_bytes(len(flags_by_rank[0]), "big"), total_weight)
+def _with_strides_of(parameter: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+    """Fused optimizers need a gradient in its parameter's memory format."""
+    return grad if parameter.is_contiguous() else torch.empty_like(parameter).copy_(grad)

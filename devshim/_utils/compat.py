@@ -205,6 +205,11 @@ def is_in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def saved_argument(node: Any, name: str) -> Any:
+    """Return an operator's argument from its autograd node, or None if the node doesn't keep one of this name."""
+    return getattr(node, f"_saved_{name}", None)
+
+
 def is_in_func_transform() -> bool:
     """Whether `vmap`, `torch.func.grad` or the like is running. There is no public form."""
     return torch._C._are_functorch_transforms_active()
@@ -242,6 +247,23 @@ COMPILED_MODULE_ATTRIBUTE = "_orig_mod"
 def child_module(module: nn.Module, name: str) -> nn.Module | None:
     """Return the direct child of this name. `getattr` would also find what a wrapper forwards to."""
     return module._modules[name] if name in module._modules else None  # noqa: SIM401  TorchScript's has no `get`.
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """Return the module's direct parameters. `named_parameters(recurse=False)` is too slow to call on every step."""
+    return module._parameters
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    """Whether this is any of torch's batch normalisation layers, whose common base class has no public name."""
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def has_fsdp2_modules() -> bool:
+    """Whether `fully_shard` manages a module in this process. Its parameters bear no mark while they are gathered."""
+    states = sys.modules.get("torch.distributed._composable_state")
+    references = [] if states is None else list(states._module_state_mapping.values())
+    return any(type(reference()).__name__ == "FSDPState" for reference in references)
 
 
 def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:

@@ -41,3 +41,12 @@ def expanded_dimensions(tensor: torch.Tensor) -> list[int]:
     if torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided or tensor.numel() == 0:
         return []
     return [dim for dim in range(tensor.ndim) if tensor.size(dim) > 1 and tensor.stride(dim) == 0]
+
+
+def overwrite(target: torch.Tensor, value: torch.Tensor) -> None:
+    """Copy `value` into `target`, which may be a parameter or an expanded tensor."""
+    with torch.no_grad():
+        for dim in expanded_dimensions(target):
+            target = target.narrow(dim, 0, 1)
+            value = value.narrow(dim, 0, 1)
+        target.copy_(value)

@@ -1,0 +1,312 @@
+"""One call of `backward` on several ranks.
+
+Each rank scales its loss by its share of the total weight, so the sum of the ranks' gradients is the whole batch's.
+The old gradients are set aside for the pass, and the reduced new ones are added to them afterwards.
+
+The ranks agree at one of three moments:
+
+- **Before the pass**, if this rank can't know its share without asking, or if the pass itself communicates.
+- **After it**, for a small model on the CPU, whose gradients then travel with the agreement.
+- **During it** otherwise: the offer is sent first, and the buckets start once the answer has come.
+"""
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._ops import staging
+from .._ops.weights import Weight, check_weight
+from .._runtime import Call, RankContext
+from .._runtime.control.messages import AFTER_FAILED_BACKWARD
+from .._runtime.current_batch import current_batches
+from .._utils import compat
+from .._utils.errors import DevshimError
+from .._utils.tensors import is_sharded
+from .agreement import Offer
+from .batch_weights import batch_details, default_weight
+from .buffers import BufferSync
+from .drift import DriftSchedule, check_for_drift, warn_about_learning_rates
+from .gradient_buckets import Factor
+from .gradient_store import GradientStore
+from .graph import Graph
+from .names import describe_parameter
+from .optimizers import Optimizers
+from .reducer import GradientReducer
+from .registry import Registry, mask_of, union_of
+from .sparse import scaled
+from .torch_wrappers import ddp_parameter_ids
+from .zero_weight import drop_nans, keep_only_if
+
+_NAME = "backward()"
+
+
+class BackwardPass:
+    """The arguments are those of `backward`, checked. The caller holds the channel's lock."""
+
+    def __init__(
+        self, context: RankContext, loss: torch.Tensor, op: str, weight: Weight, sync: bool, kwargs: dict[str, Any]
+    ) -> None:
+        self._context = context
+        self._registry = context.state(Registry)
+        self._loss = loss
+        self._op = op
+        self._sync = sync
+        self._kwargs = kwargs
+        self._creates_graph = bool(kwargs.get("create_graph"))
+        self._graph = Graph(loss, kwargs.get("inputs"))
+
+        self._parameters: dict[int, torch.Tensor] = {}  # Those whose gradients this pass reduces, by index.
+        self._nodes: dict[int, Any] = {}  # For those that are known to get a dense one, the node that sets it.
+        self._other_leaves: list[torch.Tensor] = []  # Such as an input that needs a gradient.
+        self._has_wrapped = False  # Whether DDP or FSDP may average some gradients of this pass.
+        self._sort_leaves()
+        self._is_predictable = len(self._nodes) == len(self._parameters) and not self._graph.has_custom_functions
+        self._may_communicate = bool(self._graph.collectives) or self._graph.has_custom_functions
+
+        self._weight, self._known_share = self._choose_weight(weight)
+        self._store = GradientStore(context, self._registry)
+        self._is_check_step = sync and context.state(DriftSchedule).is_next_a_check()
+        self._buffers = BufferSync(context, self._registry.modules())
+        self._reducer = GradientReducer(context, self._describe_call(), op, self._weight, self._offer(), self._find)
+        self._reducer.take_deferred = self._store.take_deferred
+        self._awaited = set(self._nodes)  # The parameters whose turn with the reducer is still to come.
+        self._given: set[int] = set()  # Those that had a gradient when it came.
+
+    def _sort_leaves(self) -> None:
+        graph = self._graph
+        ddp_ids = ddp_parameter_ids()
+        unreplicated: list[torch.Tensor] = []
+        for leaf, node, index in zip(graph.leaves, graph.leaf_nodes, self._registry.indices_of(graph.leaves)):
+            if id(leaf) in ddp_ids:
+                self._has_wrapped = True
+            elif index is not None:
+                self._parameters[index] = leaf
+                if id(leaf) not in graph.sparse_leaf_ids:
+                    self._nodes[index] = node
+            elif not isinstance(leaf, nn.Parameter):
+                self._other_leaves.append(leaf)
+            elif is_sharded(leaf) or compat.has_fsdp2_modules():
+                self._has_wrapped = True
+            else:
+                unreplicated.append(leaf)
+                self._other_leaves.append(leaf)
+        if unreplicated:
+            self._warn_about_unreplicated(unreplicated)
+        if graph.has_custom_functions:  # One of them may reach parameters that the graph doesn't show.
+            self._has_wrapped = self._has_wrapped or bool(ddp_ids) or compat.has_fsdp2_modules()
+            for index, parameter in self._registry.parameters().items():
+                if parameter.requires_grad and id(parameter) not in ddp_ids:
+                    self._parameters.setdefault(index, parameter)
+
+    def _warn_about_unreplicated(self, parameters: list[torch.Tensor]) -> None:
+        if self._context.will_warn("drift"):
+            others = f" and {len(parameters) - 1} more" if len(parameters) > 1 else ""
+            self._context.warn_once(
+                "drift",
+                f"The loss depends on {describe_parameter(parameters[0])}{others}, which never went through "
+                "devshim.replicate(). Such a gradient is not reduced, so training it would make the ranks drift apart. "
+                "Pass the module or the parameter to replicate(), or freeze it with requires_grad_(False).",
+            )
+
+    def _choose_weight(self, weight: Weight) -> tuple[Factor, float | None]:
+        """Return this rank's weight, and its share if that is known without asking the other ranks."""
+        context = self._context
+        fresh_batches = current_batches(context).take_fresh()
+        if isinstance(weight, torch.Tensor):
+            must_know_if_zero = self._graph.collectives or self._has_wrapped or self._registry.sharded
+            if must_know_if_zero or not staging.stays_on_device(context, weight):
+                weight = check_weight(context.backend.download([weight])[0], self._op)
+        if weight is not None:
+            return weight, None
+        if self._op == "sum":
+            return 1.0, 1.0
+        own, total = default_weight(context, fresh_batches)
+        return own, (own / total if own and total else None)
+
+    def _describe_call(self) -> Call:
+        details = [f"op={self._op!r}, sync={self._sync}, create_graph={self._creates_graph}"]
+        if self._graph.collectives:
+            details.append(f"the loss depends on {len(self._graph.collectives)} gathers or synchronised layers")
+        return Call(_NAME, (*details, *batch_details(self._context)))
+
+    def _offer(self) -> Offer:
+        dense = {index: self._parameters[index] for index in self._nodes}
+        deferred = self._store.deferred_gradients() if self._sync else {}
+        dense |= {index: self._find(index) for index, grad in deferred.items() if not grad.is_sparse}
+        is_gathered_sum = self._op == "sum" and "gather()" in self._graph.collectives
+        return Offer(
+            weight=self._weight if isinstance(self._weight, float) else None,
+            applied_scale=self._known_share or 1.0,
+            dense=mask_of(dense),
+            dense_bytes=sum([parameter.nbytes for parameter in dense.values()]),
+            sparse=mask_of([index for index, grad in deferred.items() if grad.is_sparse]),
+            deferred=mask_of(deferred),
+            needs_second_round=not self._is_predictable,
+            forbids_overlap=self._has_wrapped or self._creates_graph,
+            graph_signature=self._graph.signature() if self._may_communicate else None,
+            sharded_models=frozenset([model.number for model in self._registry.sharded.values()]),
+            buffers_signature=self._buffers.signature(),
+            learning_rates=self._context.state(Optimizers).learning_rates(read_devices=self._is_check_step),
+            summed_loss=float(self._loss.detach().sum()) if is_gathered_sum else None,
+        )
+
+    def _find(self, index: int) -> torch.Tensor:
+        parameter = self._parameters[index] if index in self._parameters else self._registry.find(index)
+        if parameter is None:
+            raise DevshimError(
+                "Another rank has a gradient for a replicated parameter that this rank has deleted. Keep the same "
+                "models on every rank."
+            )
+        return parameter
+
+    def run(self) -> None:
+        self._store.set_aside(self._parameters)
+        try:
+            with contextlib.ExitStack() as hooks:
+                scale = self._prepare(hooks)
+                self._run_autograd(scale)
+        except BaseException:
+            self._store.restore(self._parameters)
+            raise
+        if self._sync:
+            self._reduce()
+        else:
+            self._defer()
+
+        context, agreement = self._context, self._reducer.agreement()
+        # A rank with weight 0 may have NaN in its buffers by now, so that doesn't wait for `sync`.
+        if self._is_check_step or (agreement.have_buffers and (self._sync or agreement.has_idle_ranks)):
+            self._buffers.run(_NAME, agreement, self._weight, compare_checksums=self._is_check_step)
+        warn_about_learning_rates(context, agreement)
+        if self._sync:
+            context.state(DriftSchedule).num_reductions += 1
+        if self._is_check_step:
+            check_for_drift(context, _NAME)
+
+    def _prepare(self, hooks: contextlib.ExitStack) -> Factor:
+        """Agree or start to, and set the hooks for the pass. Return what to multiply the loss by."""
+        reducer = self._reducer
+        if self._known_share is None or self._must_agree_first():
+            scale = self._agree_first(hooks)
+        else:
+            scale = self._known_share
+            if not (reducer.is_small and self._is_predictable and self._sync):
+                reducer.send_offer()
+        if self._sync and not (reducer.is_small or self._context.backend.is_lazy or self._creates_graph):
+            reducer.expect(set(self._nodes))
+            for index, node in self._nodes.items():
+                hooks.callback(node.register_hook(functools.partial(self._give_gradient, index)).remove)
+        return scale
+
+    def _must_agree_first(self) -> bool:
+        """Whether the pass communicates, or gives gradients that the reducer couldn't correct afterwards."""
+        graph, registry = self._graph, self._registry
+        may_hide_synchronized_layers = graph.has_custom_functions and registry.has_synchronized_layers
+        communicates = graph.collectives or may_hide_synchronized_layers or self._has_wrapped or registry.sharded
+        return bool(communicates or self._other_leaves or self._creates_graph)
+
+    def _agree_first(self, hooks: contextlib.ExitStack) -> Factor:
+        reducer, graph = self._reducer, self._graph
+        share = reducer.share()
+        reducer.applied_scale = None
+        is_idle = isinstance(self._weight, float) and self._weight == 0
+        for model in sorted(self._registry.sharded.values()):
+            if model.number in reducer.agreement().sharded_models:
+                hooks.enter_context(model.around_backward(self._loss, is_idle and not graph.collectives))
+        if is_idle and graph.collectives:
+            hooks.enter_context(drop_nans(graph.nodes))
+        elif is_idle or isinstance(self._weight, torch.Tensor):
+            leaves = {id(leaf): leaf for leaf in (*graph.leaves, *self._parameters.values())}
+            hooks.enter_context(keep_only_if(self._weight != 0, leaves.values()))
+        if not self._has_wrapped:
+            return share
+        # DDP and FSDP divide by the number of ranks. Every other gradient has to be divided here.
+        reducer.extra_factor = 1 / self._context.world_size
+        for leaf in self._other_leaves:
+            hooks.enter_context(leaf.register_hook(functools.partial(scaled, factor=reducer.extra_factor)))
+        return share * self._context.world_size
+
+    def _run_autograd(self, scale: Factor) -> None:
+        loss = self._loss
+        if not loss.requires_grad:
+            self._accept_loss_without_graph()
+            return
+        if isinstance(scale, torch.Tensor):
+            loss = loss * scale.to(loss.device)
+        elif scale != 1:
+            loss = loss * scale
+        channel = self._context.channel
+        channel.lock.is_held_for_backward = True
+        try:
+            loss.backward(**self._kwargs)
+        except BaseException:
+            # If the user catches this, the ranks must not carry on as if the step had been whole.
+            channel.details_for_next_call = (AFTER_FAILED_BACKWARD,)
+            if self._reducer.has_sent_offer and self._sync:
+                channel.finish_earlier_call = self._reducer.abandon
+            raise
+        finally:
+            channel.lock.is_held_for_backward = False
+
+    def _accept_loss_without_graph(self) -> None:
+        """A rank with no samples of some kind may have a constant for its loss, as long as another has a graph."""
+        agreement = self._reducer.agreement()
+        if not (agreement.dense or agreement.needs_second_round or agreement.first_contributor is None):
+            raise RuntimeError(
+                "The loss does not require grad. Compute it outside torch.no_grad(), from trainable parameters."
+            )
+
+    def _give_gradient(self, index: int, *_: object) -> None:
+        """Hand a new dense gradient to the reducer. In autograd's hook, this may start an all-reduce."""
+        if index not in self._awaited:  # A nested backward pass has been here. The second round takes the rest.
+            return
+        self._awaited.remove(index)
+        parameter = self._parameters[index]
+        grad = parameter.grad
+        if grad is not None and grad.is_sparse:  # With a second round to come, it can stay sparse.
+            grad = grad.to_dense() if self._is_predictable else None
+        if grad is not None:
+            parameter.grad = None
+            self._given.add(index)
+        self._reducer.add(index, grad, may_overwrite=self._graph.owns_its_memory(self._nodes[index]))
+
+    def _reduce(self) -> None:
+        reducer = self._reducer
+        reducer.expect(set())
+        for index in list(self._awaited):
+            self._give_gradient(index)
+        leftovers = self._store.take_new(self._parameters)
+        results = reducer.finish_with_graph() if self._creates_graph else reducer.finish()
+        agreement = reducer.agreement()
+        more: dict[int, torch.Tensor] = {}
+        if agreement.needs_second_round:
+            given = self._context.channel.all_reduce(Call(_NAME), mask_of(self._given), union_of) | agreement.deferred
+            # A custom function may have given no gradient after all, and `.grad` then stays None.
+            results = {index: grad for index, grad in results.items() if given >> index & 1}
+            more = self._reduce_leftovers(leftovers)
+        self._store.restore(self._parameters)
+        self._registry.deferred.clear()
+        reduced_ids = self._context.state(Optimizers).reduced_ids
+        for index, grad in (*results.items(), *more.items()):
+            parameter = self._find(index)
+            self._store.accumulate(parameter, grad)
+            reduced_ids.add(id(parameter))
+
+    def _reduce_leftovers(self, grads: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Reduce the gradients that the graph didn't show, and the sparse ones."""
+        factor = self._reducer.factor()
+        offer = Offer.of_gradients(grads)
+        reducer = GradientReducer(self._context, Call(_NAME), "sum", 1.0, offer, self._find)
+        for index in list(grads):
+            reducer.add(index, scaled(grads.pop(index), factor))
+        return reducer.finish_with_graph() if self._creates_graph else reducer.finish()
+
+    def _defer(self) -> None:
+        grads = self._store.take_new(self._parameters)
+        self._store.restore(self._parameters)
+        factor = self._reducer.factor()
+        for index in list(grads):
+            self._store.defer(index, self._parameters[index], scaled(grads.pop(index), factor))

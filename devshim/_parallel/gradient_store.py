@@ -1,0 +1,57 @@
+"""Keeps the `.grad` of replicated parameters right, around one backward pass.
+
+Between passes, `.grad` is the same on every rank, or it is deferred. A deferred gradient is the sum of the ranks'
+`.grad`: each holds its own part from `backward(sync=False)`, and rank 0's also holds what was there before. So
+`zero_grad` clears it as it clears any other.
+"""
+
+from collections.abc import Container, Mapping
+
+import torch
+
+from .._runtime import RankContext
+from .registry import Registry
+from .sparse import add_gradients
+
+
+class GradientStore:
+    def __init__(self, context: RankContext, registry: Registry) -> None:
+        self._is_rank_0 = context.rank == 0
+        self._registry = registry
+        self._old: dict[int, torch.Tensor | None] = {}  # By index.
+        self._set_aside: Container[int] = ()
+
+    def set_aside(self, parameters: Mapping[int, torch.Tensor]) -> None:
+        """Clear these `.grad`, so that autograd leaves only the new gradients there."""
+        self._set_aside = parameters
+        for index, parameter in parameters.items():
+            if parameter.grad is not None:
+                self._old[index] = parameter.grad
+                parameter.grad = None
+
+    def take_new(self, parameters: Mapping[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        return {index: parameter.grad for index, parameter in parameters.items() if parameter.grad is not None}
+
+    def restore(self, parameters: Mapping[int, torch.Tensor]) -> None:
+        for index, parameter in parameters.items():
+            parameter.grad = self._old.pop(index, None)
+
+    def accumulate(self, parameter: torch.Tensor, grad: torch.Tensor) -> None:
+        parameter.grad = add_gradients(parameter.grad, grad)
+
+    def defer(self, index: int, parameter: torch.Tensor, grad: torch.Tensor) -> None:
+        if index not in self._registry.deferred and not self._is_rank_0:
+            parameter.grad = None
+        self._registry.deferred.add(index)
+        self.accumulate(parameter, grad)
+
+    def deferred_gradients(self) -> dict[int, torch.Tensor]:
+        parameters = {index: self._registry.find(index) for index in self._registry.deferred}
+        return {index: p.grad for index, p in parameters.items() if p is not None and p.grad is not None}
+
+    def take_deferred(self, index: int) -> torch.Tensor | None:
+        """Remove and return this rank's part of a gradient that is deferred on any rank."""
+        grad = self._old.pop(index, None)
+        if index not in self._set_aside and (parameter := self._registry.find(index)) is not None:
+            grad, parameter.grad = parameter.grad, None
+        return grad if index in self._registry.deferred or self._is_rank_0 else None

@@ -1,0 +1,155 @@
+"""Remembers what went through `replicate` and `shard`, without keeping it alive.
+
+All ranks replicate the same things in the same order, so each parameter gets one index that means the same on every
+rank. A set of parameters travels as a mask: an integer with the bit of each index set.
+"""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from .._runtime import RankContext
+from .._utils import compat
+from .names import describe_parameter
+
+# Takes the loss, and whether this rank has weight 0. The backward pass runs inside the context that it returns.
+AroundBackward = Callable[[torch.Tensor, bool], contextlib.AbstractContextManager[None]]
+
+
+def mask_of(indices: Iterable[int]) -> int:
+    mask = 0
+    for index in indices:
+        mask |= 1 << index
+    return mask
+
+
+def union_of(masks: Iterable[int]) -> int:
+    union = 0
+    for mask in masks:
+        union |= mask
+    return union
+
+
+def indices_in(mask: int) -> list[int]:
+    """Return the indices in a mask, from the highest down. Gradients become ready in about that order."""
+    indices = []
+    while mask:
+        indices.append(mask.bit_length() - 1)
+        mask ^= 1 << indices[-1]
+    return indices
+
+
+class _Slot(NamedTuple):
+    """Where a parameter is found. A weak reference to a module's parameter would break `torch.utils.swap_tensors`."""
+
+    name: str  # As messages show it.
+    owner: "weakref.ref[nn.Module] | weakref.ref[torch.Tensor]"
+    attribute: str | None  # None if the owner is the parameter itself.
+
+    def find(self) -> torch.Tensor | None:
+        owner = self.owner()
+        if self.attribute is None or owner is None:
+            return owner  # type: ignore[return-value]
+        return compat.own_parameters(owner).get(self.attribute)  # type: ignore[arg-type]
+
+
+class ShardedModel(NamedTuple):
+    number: int  # The same on every rank.
+    around_backward: AroundBackward
+
+
+@dataclasses.dataclass
+class Registry:
+    """One rank's replicated parameters and modules, and its sharded models."""
+
+    # The parameters whose `.grad` holds this rank's part only, after `backward(sync=False)`.
+    deferred: set[int] = dataclasses.field(default_factory=set)
+    sharded: "weakref.WeakKeyDictionary[nn.Module, ShardedModel]" = dataclasses.field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    num_sharded: int = 0
+    has_synchronized_layers: bool = False
+    # Every submodule of a replicated model, by a number that is the same on every rank.
+    _modules: "dict[int, weakref.ref[nn.Module]]" = dataclasses.field(default_factory=dict)
+    _num_modules: int = 0
+    _slots: dict[int, _Slot] = dataclasses.field(default_factory=dict)
+    _num_slots: int = 0
+    _index_by_id: dict[int, int] = dataclasses.field(default_factory=dict)  # A cache. An id may have been reused.
+
+    def add_module(self, model: nn.Module) -> None:
+        self._refresh()
+        known_modules = {id(module) for _, module in self.modules()}
+        for path, module in model.named_modules(prefix=type(model).__name__):
+            if id(module) not in known_modules:
+                self._modules[self._num_modules] = weakref.ref(module)
+                self._num_modules += 1
+            for attribute, parameter in compat.own_parameters(module).items():
+                if parameter is not None:
+                    self._add(parameter, _Slot(f"{path}.{attribute}", weakref.ref(module), attribute))
+
+    def add_parameters(self, parameters: Iterable[torch.Tensor]) -> None:
+        self._refresh()
+        for parameter in parameters:
+            self._add(parameter, _Slot(describe_parameter(parameter), weakref.ref(parameter), None))
+
+    def _add(self, parameter: torch.Tensor, slot: _Slot) -> None:
+        if id(parameter) not in self._index_by_id:
+            self._slots[self._num_slots] = slot
+            self._index_by_id[id(parameter)] = self._num_slots
+            self._num_slots += 1
+
+    def _refresh(self) -> None:
+        self._slots = {index: slot for index, slot in self._slots.items() if slot.owner() is not None}
+        self._modules = {number: module for number, module in self._modules.items() if module() is not None}
+        self._index_by_id = {}
+        for index, slot in self._slots.items():
+            if (parameter := slot.find()) is not None:
+                self._index_by_id.setdefault(id(parameter), index)  # Weights may have been tied since.
+
+    def index_of(self, tensor: torch.Tensor) -> int | None:
+        index = self._index_by_id.get(id(tensor))
+        if index is not None and self._slots[index].find() is tensor:
+            return index
+        if not isinstance(tensor, nn.Parameter):
+            return None
+        self._refresh()  # It may have taken another's place, as after `load_state_dict(assign=True)`.
+        return self._index_by_id.get(id(tensor))
+
+    def indices_of(self, tensors: Iterable[torch.Tensor]) -> list[int | None]:
+        """Like `index_of` for each tensor, but this looks for replaced parameters only once."""
+        indices = []
+        is_cache_fresh = False
+        for tensor in tensors:
+            index = self._index_by_id.get(id(tensor)) if is_cache_fresh else self.index_of(tensor)
+            is_cache_fresh = is_cache_fresh or (index is None and isinstance(tensor, nn.Parameter))
+            indices.append(index)
+        return indices
+
+    def find(self, index: int) -> torch.Tensor | None:
+        return self._slots[index].find() if index in self._slots else None
+
+    def name_of(self, index: int) -> str:
+        return self._slots[index].name
+
+    def parameters(self) -> dict[int, torch.Tensor]:
+        """Return every replicated parameter that is still alive, by index."""
+        self._refresh()
+        found = {index: self.find(index) for index in self._index_by_id.values()}
+        return {index: parameter for index, parameter in found.items() if parameter is not None}
+
+    def modules(self) -> Iterator[tuple[int, nn.Module]]:
+        for number, reference in self._modules.items():
+            if (module := reference()) is not None:
+                yield number, module
+
+
+def register_sharded(context: RankContext, model: nn.Module, around_backward: AroundBackward) -> None:
+    """Tell `backward` of a model whose gradients FSDP2 averages. `around_backward` must not refer to the model."""
+    registry = context.state(Registry)
+    registry.sharded[model] = ShardedModel(registry.num_sharded, around_backward)
+    registry.num_sharded += 1

@@ -1,0 +1,393 @@
+"""`backward` against the plain one-device loop. Batches of 7 give every world here unequal shares."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import devshim
+
+from support.one_device import Plain, assert_equals_one_device, gradients
+from support.worlds import each_kind, on
+
+several = on("cpu3 xla2 cuda3")
+eager = on("cpu3 cuda3")
+# The small model travels inline on the CPU. The large one has buckets, and a gradient that is reduced in place.
+both_sizes = pytest.mark.parametrize("width", [8, 768])
+
+
+def network(width=8, outputs=3):
+    return nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, outputs))
+
+
+def batch(size=7):
+    return torch.randn(size, 4), torch.randint(3, (size,))
+
+
+def mean_loss(api, width):
+    model = api.replicate(network(width))
+    x, y = api.share(batch())
+    api.backward(F.cross_entropy(model(x), y))
+    return gradients(model)
+
+
+def summed_loss(api, width):
+    model = api.replicate(network(width))
+    x, y = api.share(batch())
+    api.backward(F.cross_entropy(model(x), y, reduction="sum"), "sum")
+    return gradients(model)
+
+
+def token_weights(api, width):
+    model = api.replicate(network(width))
+    x, y = batch()
+    y[4:] = -100  # The last rank has no tokens, so its loss is NaN.
+    x, y = api.share((x, y))
+    api.backward(F.cross_entropy(model(x), y), weight=(y != -100).sum())
+    return gradients(model)
+
+
+def gan(api, width):
+    generator, critic = api.replicate(network(width, 4)), api.replicate(network(width, 1))
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in (generator, critic)]
+    for _ in range(2):
+        real, noise = api.share((torch.randn(7, 4), torch.randn(7, 4)))
+        fake = generator(noise)
+        critic.zero_grad()
+        api.backward(F.softplus(-critic(real)).mean())
+        api.backward(F.softplus(critic(fake.detach())).mean())
+        optimizers[1].step()
+        generator.zero_grad()
+        api.backward(F.softplus(-critic(fake)).mean())
+        optimizers[0].step()
+        devshim.mark_step()
+    return [*generator.parameters(), *critic.parameters(), *gradients(generator, critic)]
+
+
+def contrastive(api, width, op="mean"):
+    model, temperature = api.replicate(network(width)), api.replicate(nn.Parameter(torch.tensor(0.5)))
+    left, right = api.gather([model(x) for x in api.share((torch.randn(7, 4), torch.randn(7, 4)))])
+    targets = torch.arange(7, device=left.device)
+    api.backward(F.cross_entropy(left @ right.T / temperature, targets, reduction=op), op)
+    return [*gradients(model), temperature.grad]
+
+
+def summed_contrastive(api, width):
+    return contrastive(api, width, "sum")
+
+
+def dice(api, width):
+    model = api.replicate(network(width, 1))
+    x, y = api.share(batch())
+    scores, labels = model(x).sigmoid()[:, 0], (y > 0).float()
+    overlap, size = api.gather(((scores * labels).sum()[None], (scores + labels).sum()[None]))
+    api.backward(1 - 2 * overlap.sum() / size.sum())
+    return gradients(model)
+
+
+def experts(api, width):
+    models = api.replicate(nn.ModuleList(network(width) for _ in range(4)))
+    x, y = batch()
+    x, y, choices = api.share((x, y, [0, 0, 0, 0, 1, 1, 2]))  # No rank uses the last one.
+    logits = torch.cat([models[choice](row[None]) for row, choice in zip(x, choices)])
+    api.backward(F.cross_entropy(logits, y))
+    return gradients(models)
+
+
+def gradient_penalty(api, width):
+    critic = api.replicate(network(width, 1))
+    x = api.share(torch.randn(7, 4)).requires_grad_()
+    (slopes,) = torch.autograd.grad(critic(x).sum(), x, create_graph=True)
+    api.backward((slopes.norm(dim=1) - 1).square().mean())
+    return gradients(critic)
+
+
+def input_gradient(api, width):
+    model = api.replicate(network(width))
+    x, y = api.share(batch())
+    api.backward(F.cross_entropy(model(x.requires_grad_()), y))
+    return [api.gather(x.grad), *gradients(model)]
+
+
+@each_kind
+@both_sizes
+@pytest.mark.parametrize("case", [mean_loss, summed_loss, token_weights])
+def test_losses(ranks, case, width):
+    assert_equals_one_device(ranks, case, width)
+
+
+@several
+@both_sizes
+@pytest.mark.parametrize(
+    "case", [gan, contrastive, summed_contrastive, dice, experts, gradient_penalty, input_gradient]
+)
+def test_other_loops(ranks, case, width):
+    assert_equals_one_device(ranks, case, width)
+
+
+@on("cpu8")
+@pytest.mark.parametrize("width", [8, 256])
+def test_a_world_that_agrees_through_rank_0(ranks, width):
+    def case(api):
+        model = api.replicate(network(width))
+        x, y = api.share(batch(11))
+        api.backward(F.cross_entropy(model(x), y))
+        return gradients(model)
+
+    assert_equals_one_device(ranks, case)
+
+
+@several
+@both_sizes
+def test_a_rank_with_weight_0_adds_nothing_not_even_nan(ranks, width):
+    num_kept = 7 - 7 // ranks.size
+
+    def case(api):
+        model = api.replicate(network(width))
+        x, y = api.share(batch())
+        if api is Plain:
+            api.backward(F.cross_entropy(model(x[:num_kept]), y[:num_kept]))
+        elif devshim.rank() < devshim.world_size() - 1:
+            api.backward(F.cross_entropy(model(x), y))
+        else:
+            api.backward(F.cross_entropy(model(x * math.nan), y), weight=0)
+        return gradients(model)
+
+    assert_equals_one_device(ranks, case)
+
+
+@on("cpu1 cpu3 xla1 cuda1 cuda3")
+@pytest.mark.parametrize("on_device", [False, True])
+def test_gradients_are_zero_if_all_weights_are(ranks, on_device):
+    def work(_):
+        model = devshim.replicate(nn.Linear(1, 1))
+        weight = devshim.to_device(torch.tensor(0)) if on_device else 0
+        devshim.backward(model(devshim.to_device(torch.tensor([math.nan]))).square().mean(), weight=weight)
+        return [grad.item() for grad in gradients(model)]
+
+    assert ranks.run(work) == [[0, 0]] * ranks.size
+
+
+@several
+@both_sizes
+@pytest.mark.parametrize("sizes", [(7, 7, 7), (7, 4, 5)])
+@pytest.mark.parametrize("puts_off", ["none", "all but the last", "the middle"])
+def test_accumulation(ranks, width, sizes, puts_off):
+    syncs = {"none": [True] * 3, "all but the last": [False, False, True], "the middle": [True, False, True]}[puts_off]
+
+    def case(api):
+        model, first_only = api.replicate(network(width)), api.replicate(nn.Linear(4, 3))
+        for position, (size, sync) in enumerate(zip(sizes, syncs)):
+            x, y = api.share(batch(size))
+            logits = model(x) + (first_only(x) if position == 0 else 0)
+            api.backward(F.cross_entropy(logits, y) * size / sum(sizes), sync=sync)
+        return gradients(model, first_only)
+
+    assert_equals_one_device(ranks, case)
+
+
+@several
+def test_putting_off_gradients_that_only_some_ranks_have(ranks):
+    def case(api):
+        models = api.replicate(nn.ModuleList(network() for _ in range(2)))
+        for sync, choices in [(True, [0] * 6 + [1]), (False, [0] * 6 + [1]), (True, [0] * 7)]:
+            x, y, choices = api.share((*batch(), choices))
+            logits = torch.cat([models[choice](row[None]) for row, choice in zip(x, choices)])
+            api.backward(F.cross_entropy(logits, y), sync=sync)
+        return gradients(models)
+
+    assert_equals_one_device(ranks, case)
+
+
+@on("cpu3")
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_zero_grad_clears_what_was_put_off(ranks, set_to_none):
+    def case(api):
+        model = api.replicate(network())
+        for sync in (False, True):
+            model.zero_grad(set_to_none)
+            x, y = api.share(batch())
+            api.backward(F.cross_entropy(model(x), y), sync=sync)
+        return gradients(model)
+
+    assert_equals_one_device(ranks, case)
+
+
+@eager
+@pytest.mark.parametrize("sync", [True, False])
+def test_sparse_embeddings(ranks, sync):
+    def case(api):
+        table, head = api.replicate(nn.Embedding(9, 4, sparse=True)), api.replicate(network())
+        for is_last in (False, True):
+            ids, y = api.share((torch.randint(5, (7,)), batch()[1]))
+            api.backward(F.cross_entropy(head(table(ids)), y), sync=sync or is_last)
+        assert table.weight.grad.is_sparse
+        return [table.weight.grad.to_dense(), *gradients(head)]
+
+    assert_equals_one_device(ranks, case)
+
+
+@several
+@both_sizes
+@pytest.mark.parametrize("use_reentrant", [True, False])
+def test_activation_checkpointing(ranks, width, use_reentrant):
+    def case(api):
+        model = api.replicate(network(width))
+        x, y = api.share(batch())
+        hidden = model[2](model[:2](x))  # This layer is used inside the checkpoint too.
+        api.backward(F.cross_entropy(checkpoint(model[2:], hidden, use_reentrant=use_reentrant), y))
+        return gradients(model)
+
+    assert_equals_one_device(ranks, case)
+
+
+@on("cpu2")
+@both_sizes
+def test_a_compiled_model(ranks, width):
+    def case(api):
+        model = api.replicate(network(width))
+        x, y = api.share(batch())
+        api.backward(F.cross_entropy((model if api is Plain else torch.compile(model, backend="aot_eager"))(x), y))
+        return gradients(model)
+
+    assert_equals_one_device(ranks, case)
+
+
+@eager
+def test_a_grad_scaler_skips_the_step_that_overflowed_on_one_rank(ranks):
+    def case(api):
+        model = api.replicate(network())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        scaler = torch.amp.GradScaler(model[0].weight.device.type, init_scale=8)
+        for step in range(3):
+            boost = torch.ones(7)
+            boost[-1] = math.inf if step == 1 else 1
+            x, y, boost = api.share((*batch(), boost))
+            optimizer.zero_grad()
+            api.backward(scaler.scale((F.cross_entropy(model(x), y, reduction="none") * boost).mean()))
+            scaler.step(optimizer)
+            scaler.update()
+        return [*model.parameters(), torch.tensor(scaler.get_scale())]
+
+    assert_equals_one_device(ranks, case)
+
+
+@several
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+def test_gradients_with_a_graph_can_be_differentiated_again(ranks):
+    def case(api):
+        model = api.replicate(network())
+        x, y = api.share(batch())
+        api.backward(F.cross_entropy(model(x), y), create_graph=True)
+        penalty = sum(grad.square().sum() for grad in gradients(model))
+        model.zero_grad()
+        api.backward(penalty)
+        return gradients(model)
+
+    assert_equals_one_device(ranks, case)
+
+
+@on("cpu3")
+@both_sizes
+def test_retain_graph_and_inputs(ranks, width):
+    def case(api):
+        model = api.replicate(network(width))
+        x, y = api.share(batch())
+        loss = F.cross_entropy(model(x), y)
+        api.backward(loss, retain_graph=True, inputs=list(model[2].parameters()))
+        api.backward(loss, inputs=model[2].weight)
+        return gradients(model)
+
+    assert_equals_one_device(ranks, case)
+
+
+@eager
+def test_large_gradients_that_share_their_memory(ranks):
+    def case(api):
+        first, second = api.replicate([nn.Parameter(torch.zeros(800 * 800)) for _ in range(2)])
+        x = api.share(torch.randn(7, 800))
+        api.backward((x @ (first.view(800, 800) + second.view(800, 800))).mean())
+        return [first.grad, second.grad]
+
+    assert_equals_one_device(ranks, case)
+
+
+@eager
+@pytest.mark.parametrize("size", [6, 1100])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.complex64])
+def test_other_dtypes_and_memory_formats(ranks, dtype, size):
+    def case(api):
+        plain = api.replicate(nn.Parameter(torch.zeros(size, size, dtype=dtype)))
+        transposed = api.replicate(nn.Parameter(torch.zeros(size, size, dtype=dtype).T))
+        x = api.share(torch.randint(4, (7, size))).to(dtype)
+        api.backward((x[:, :1] * plain[0] + x * transposed[1]).sum().real, "sum")
+        assert transposed.grad.stride() == transposed.stride()
+        return [plain.grad, transposed.grad]
+
+    assert_equals_one_device(ranks, case)
+
+
+@on("cpu3")
+def test_a_custom_function_that_gives_no_gradient(ranks):
+    class Ignore(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, ignored):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad, None
+
+    def case(api):
+        model, ignored = api.replicate(network()), api.replicate(nn.Parameter(torch.ones(1)))
+        x, y = api.share(batch())
+        api.backward(F.cross_entropy(Ignore.apply(model(x), ignored), y))
+        return [ignored.grad, *gradients(model)]
+
+    assert_equals_one_device(ranks, case)
+
+
+@on("cpu3")
+@both_sizes
+def test_a_rank_whose_loss_is_a_constant(ranks, width):
+    def case(api):
+        model = api.replicate(network(width))
+        x, y, is_labelled = api.share((*batch(), torch.arange(7) < 4))
+        loss = F.cross_entropy(model(x[is_labelled]), y[is_labelled]) if is_labelled.any() else torch.zeros(())
+        api.backward(loss, weight=is_labelled.sum())
+        return gradients(model)
+
+    assert_equals_one_device(ranks, case)
+
+
+@eager
+@both_sizes
+def test_a_ddp_model_is_not_reduced_twice(ranks, width):
+    def case(api):
+        model, head = api.replicate(network(width)), api.replicate(nn.Linear(3, 3))
+        wrapper = model if api is Plain else nn.parallel.DistributedDataParallel(model)
+        x, y = api.share(batch())
+        api.backward(F.cross_entropy(head(wrapper(x.requires_grad_())), y))
+        return [api.gather(x.grad), *gradients(model, head)]
+
+    assert_equals_one_device(ranks, case)
+
+
+@on("cpu3")
+def test_parameters_that_were_replaced_or_converted_after_replicate(ranks):
+    def case(api):
+        model = api.replicate(network())
+        model.load_state_dict({key: value * 2 for key, value in model.state_dict().items()}, assign=True)
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        try:
+            model.double()
+        finally:
+            torch.__future__.set_swap_module_params_on_conversion(False)
+        x, y = api.share(batch())
+        api.backward(F.cross_entropy(model(x.double()), y))
+        return gradients(model)
+
+    assert_equals_one_device(ranks, case)

@@ -1,0 +1,61 @@
+"""Runs one description of a step both as plain PyTorch on the whole batch, and through devshim on the ranks."""
+
+import torch
+
+import devshim
+
+from support.recorded import recorded_warnings
+
+
+class Plain:
+    """The calls that a case makes, as one device without devshim has them."""
+
+    @staticmethod
+    def replicate(model, **_):
+        return model
+
+    @staticmethod
+    def share(value):
+        return value
+
+    gather = share
+
+    @staticmethod
+    def backward(loss, op=None, *, weight=None, sync=True, **kwargs):
+        loss.backward(**kwargs)
+
+
+class Ranked:
+    replicate = staticmethod(devshim.replicate)
+    gather = staticmethod(devshim.gather)
+    backward = staticmethod(devshim.backward)
+
+    @staticmethod
+    def share(value):
+        return devshim.to_device(devshim.split(value))
+
+
+def gradients(*models):
+    return [parameter.grad for model in models for parameter in model.parameters()]
+
+
+def _on_cpu(tensors):
+    return [None if tensor is None else tensor.detach().cpu() for tensor in tensors]
+
+
+def assert_equals_one_device(ranks, case, *args, tolerance=1e-5):
+    """`case(api, *args)` returns a list of tensors and Nones. A correct program gets no warning."""
+
+    def work(_):
+        torch.manual_seed(0)
+        with recorded_warnings() as messages:
+            results = _on_cpu(case(Ranked, *args))
+        return results, messages
+
+    torch.manual_seed(0)
+    expected = _on_cpu(case(Plain, *args))
+    outcomes = ranks.run(work)
+    for results, messages in outcomes:
+        assert messages == []
+        torch.testing.assert_close(results, expected, rtol=tolerance, atol=tolerance)
+        torch.testing.assert_close(results, outcomes[0][0], rtol=0, atol=0)
