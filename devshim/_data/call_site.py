@@ -82,7 +82,13 @@ def _outside_wrappers(frame: FrameType) -> FrameType:
 
 @functools.lru_cache(maxsize=256)
 def _instructions_up_to(code: CodeType, offset: int) -> list[dis.Instruction]:
-    return [instruction for instruction in dis.get_instructions(code) if instruction.offset <= offset]
+    instructions: list[dis.Instruction] = []
+    for instruction in dis.get_instructions(code):
+        # Python 3.10 gives the offset of an instruction's prefix, if it has one. A loop with a long body does.
+        if instruction.offset > offset and instructions[-1].opname != "EXTENDED_ARG":
+            break
+        instructions.append(instruction)
+    return instructions
 
 
 def _instruction_at(frame: FrameType) -> dis.Instruction:

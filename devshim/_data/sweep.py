@@ -9,6 +9,7 @@ import torch
 
 from .._runtime import Call, RankContext
 from .._runtime.control import ControlChannel, SingleRankChannel
+from .._runtime.control.messages import PEEKING
 from .indexed import IndexedReader
 from .padding import Padding
 from .plan import LocalBatch, SweepPlan
@@ -96,7 +97,7 @@ def _agree_on_sweep(channel: ControlChannel, source: DataSource, position: Posit
     if position.sweep is not None:
         start = f"resuming after {position.sweep.samples} samples"
     elif position.sweeps_started < 0:
-        start = "peeking, or inside another pass"
+        start = PEEKING
     else:
         start = "starting afresh"
     call = Call("the start of a loader's pass", (*source.describe(), start))

@@ -47,6 +47,7 @@ class PositionTracker:
         self._keeps_sweep = keeps_sweep
         self._can_go_back = can_go_back
         self._warnings = LoopWarnings(warn)
+        self._training_calls_at_start = count_training_calls()
         self._main: PassState | None = None
         self._open_passes: list[PassState] = []
         self._locations_of_looks: set[object] = set()
@@ -73,12 +74,14 @@ class PositionTracker:
         return self.position_without_look().epochs_finished
 
     def position_without_look(self) -> Position:
-        """Return the position to save. On a loader that is trained on, a look shows before the next pass begins."""
+        """Return the position to save. In a program that trains, a look shows before the next pass begins."""
         main = self._main
-        if main is None or not main.position_before.is_trained_on:
+        if main is None or main.is_in_use:
             return self.position
         main.note_training()
-        return main.position_if_undone() if not main.is_in_use and self._is_look(main) else self.position
+        program_trains = main.training_calls_at_start > self._training_calls_at_start
+        is_known = main.position_before.is_trained_on or (program_trains and main.consumer.may_take_one_batch)
+        return main.position_if_undone() if is_known and self._is_look(main) else self.position
 
     def begin(self, site: CallSite, consumer: Consumer) -> PassState:
         """Start a pass. Its position has no sweep if it should start a new one."""

@@ -125,6 +125,17 @@ def test_another_length_or_random_split_is_an_error(ranks, make_dataset, words):
     assert words in message
 
 
+@on("cpu2")
+def test_a_peek_on_one_rank_points_to_solo(ranks):
+    def work(rank):
+        batches = build("sequential", 8, 4)
+        if rank == 0:
+            next(iter(batches))
+        read(batches)
+
+    assert "even for a look at one" in ranks.errors(devshim.MismatchError, work)
+
+
 @on("cpu1 cpu2 xla1 cuda2")
 def test_a_sampler_that_the_loop_steers_is_followed_at_once(ranks):
     def work(_):

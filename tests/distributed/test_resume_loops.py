@@ -135,6 +135,15 @@ def evaluation_after_each_epoch(run, a, _):
             assert devshim.reduce(sum(len(x) for x in a), "sum") == 15
 
 
+def look_at_the_validation_data(run, a, validation):
+    for _ in run.epochs():
+        run.train_and_save(a)
+        with torch.no_grad():
+            assert devshim.reduce(sum(map(len, validation)), "sum") == 15
+            for _ in validation:
+                break
+
+
 def accumulation(run, a, _):
     for _ in run.epochs():
         for x in a:
@@ -158,6 +167,7 @@ def endless(run, a, _):
         look_with_break,
         look_before_the_save,
         evaluation_after_each_epoch,
+        look_at_the_validation_data,
         accumulation,
         endless,
     ],

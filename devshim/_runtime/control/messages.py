@@ -13,6 +13,7 @@ FROM_THREAD = "called from a thread"
 FROM_SIGNAL_HANDLER = "called from a signal handler"
 AFTER_FAILED_BACKWARD = "after a backward() that raised an exception"
 FOR_BATCH = "the gradients of"
+PEEKING = "peeking, or inside another pass"
 
 
 class Call(NamedTuple):

@@ -5,7 +5,16 @@ from collections.abc import Collection, Mapping, Sequence
 from ..._utils.errors import MismatchError, RankTimeout
 from ..._utils.frames import user_line
 from ..._utils.text import format_ranks
-from .messages import AFTER_FAILED_BACKWARD, FINISHED, FOR_BATCH, FROM_SIGNAL_HANDLER, FROM_THREAD, Call, Request
+from .messages import (
+    AFTER_FAILED_BACKWARD,
+    FINISHED,
+    FOR_BATCH,
+    FROM_SIGNAL_HANDLER,
+    FROM_THREAD,
+    PEEKING,
+    Call,
+    Request,
+)
 
 _MAX_LINES = 4
 # By the start of a detail that not all ranks have. The first that applies is shown.
@@ -25,6 +34,10 @@ _HINTS_BY_DETAIL = {
     FOR_BATCH: (
         "A rank skipped a step that the others took. Don't `continue` on one rank: call backward(loss, weight=0) "
         "there, which adds nothing even if the loss is NaN, and step the optimizer as usual."
+    ),
+    PEEKING: (
+        "The ranks share out a loader's batches together, even for a look at one. Do it on every rank, or put it in "
+        "`with devshim.solo():`."
     ),
 }
 
