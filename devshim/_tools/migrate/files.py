@@ -1,8 +1,10 @@
 """Finds the files under the given paths, and ports each of them on its own."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
+import gc
 import multiprocessing
 import os
 from collections.abc import Iterator, Sequence
@@ -64,7 +66,8 @@ def _holds_users_code(folder: Path) -> bool:
 
 def _migrate_file(path: Path, *, write: bool) -> Outcome:
     try:
-        ported = _port_file(path, write)
+        with _garbage_collector_paused():
+            ported = _port_file(path, write)
         if write and ported.content is not None:
             with atomic_write(path.resolve()) as file:
                 file.write(ported.content)
@@ -80,6 +83,18 @@ def _migrate_file(path: Path, *, write: bool) -> Outcome:
         return Outcome(error=f"{path}:1: left alone: {error.strerror}.")
     except Exception as error:  # One odd file must not stop the others.
         return Outcome(error=f"{path}:1: left alone: devshim failed on it, which is a bug: {error!r}")
+
+
+@contextlib.contextmanager
+def _garbage_collector_paused() -> Iterator[None]:
+    """A tree's many small nodes would start collections again and again, and each looks at all that torch holds."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _port_file(path: Path, write: bool) -> Ported:
