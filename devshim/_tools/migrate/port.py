@@ -57,6 +57,7 @@ _NOTES: tuple[Callable[[Program], Notes], ...] = (
     data_notes.loaders,
     data_notes.batches_on_the_cpu,
     data_notes.fixed_batch_sizes,
+    data_notes.hidden_states,
     data_notes.scaling_by_world_size,
     models.unreplicated_models,
     models.conditional_replication,

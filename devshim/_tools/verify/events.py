@@ -5,9 +5,10 @@ of steps that had begun to update weights when it happened.
 """
 
 import dataclasses
+import io
 import pickle
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -96,6 +97,12 @@ class Save(NamedTuple):
     line: str
     path: str
     is_timed: bool  # It is a `save(every=)` that was told not to write.
+
+
+class NewName(NamedTuple):
+    """The program has copied, linked or renamed a checkpoint."""
+
+    path: str
 
 
 class CheckpointsCopied(NamedTuple):
@@ -187,6 +194,23 @@ class Trace:
     def has_finished(self) -> bool:
         """Whether the program came to its own end."""
         return self.end is not None and not self.end.was_stopped
+
+
+def serialize(event: object) -> bytes:
+    """Every tensor in an event is a sketch. torch's own way to pickle one takes as long as a small model's step."""
+    buffer = io.BytesIO()
+    pickler = pickle.Pickler(buffer)
+    pickler.dispatch_table = {torch.Tensor: _reduce_sketch}
+    pickler.dump(event)
+    return buffer.getvalue()
+
+
+def _reduce_sketch(sketch: torch.Tensor) -> tuple[Any, ...]:
+    return _rebuild_sketch, (sketch.tolist(),)
+
+
+def _rebuild_sketch(values: list[float]) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.float64, device="cpu")
 
 
 def events_file(folder: Path, rank: int) -> Path:

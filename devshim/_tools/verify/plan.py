@@ -24,7 +24,7 @@ class SavePoint(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class RunPlan:
-    """One run. Checkpoint paths here are keys, as `watch.files.path_key` makes them."""
+    """One run. Checkpoint paths here are keys, as `watch.stand_ins.path_key` makes them."""
 
     role: Role = Role.REFERENCE
     backend: str = "cpu"

@@ -9,6 +9,7 @@
 
 import dataclasses
 import functools
+import re
 from typing import Any
 
 from ..._backends import get_backend
@@ -244,6 +245,11 @@ class Procedure:
             sentence += (
                 "\nIf the ranks took different branches, as at an early stop, that decision follows each rank's own "
                 "metric. Compute it from all ranks' samples, with devshim.reduce or devshim.gather."
+            )
+        elif run.plan.nprocs > 1 and re.search(r"Error: .*\b(shape|size)", run.failure or ""):
+            sentence += (
+                "\nIt runs on one rank. Each of several holds only its share of a batch, so write len(x) wherever a "
+                "shape uses the batch size."
             )
         self._add_finding(sentence)
 

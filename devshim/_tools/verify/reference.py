@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from .events import BACKWARD, CUT_PASS, LOADER, SHARDED_SPAWN, SPAWN, Load, Save
+from .events import BACKWARD, CUT_PASS, LOADER, SHARDED_SPAWN, SPAWN, Load, NewName, Save
 from .plan import RunPlan
 from .runs import Run, Runner
 
@@ -34,7 +34,7 @@ def make_reference(runner: Runner, plan: RunPlan) -> Run:
         if length != run.plan.steps_per_pass and (_was_cut(run) or length < run.plan.steps_per_pass):
             run = attempt(run.plan, f"the reference, with passes of {length} batches", steps_per_pass=length)
 
-    saved_paths = {save.path for save in run.main.all(Save)}
+    saved_paths = {save.path for save in run.main.all(Save)} | {name.path for name in run.main.all(NewName)}
     run.plan = dataclasses.replace(
         run.plan,
         calls_spawn=run.main.line_of(SPAWN) is not None,
@@ -73,6 +73,8 @@ def _plan_retry_after_failure(run: Run) -> tuple[RunPlan, str] | None:
             return dataclasses.replace(plan, checkpoint_paths=plan.checkpoint_paths | {path}), f"hiding {path}"
         if path not in plan.input_paths:
             return dataclasses.replace(plan, input_paths=plan.input_paths | {path}), f"with a copy of {path}"
+    elif hidden := plan.checkpoint_paths - plan.input_paths:  # It may look for its data by listing a folder.
+        return dataclasses.replace(plan, input_paths=plan.input_paths | hidden), f"with a copy of {min(hidden)}"
     if plan.seeds_each_sample and not run.has_hung and run.main.line_of(LOADER):
         return dataclasses.replace(plan, steps_per_pass=None, seeds_each_sample=False), "with whole passes"
     return None

@@ -75,8 +75,11 @@ class Runner:
         return run
 
     def _launch(self, plan: RunPlan) -> BaseException | None:
+        # This drops what a launch prints before the ranks are watched: its start-up line, and gloo's.
+        quiet_stdout = contextlib.redirect_stdout(io.StringIO())
+        quiet_stderr = contextlib.redirect_stderr(io.StringIO())
         # Every run starts from the same seed, and the caller's generator stays as it is.
-        with torch.random.fork_rng(devices=[]), contextlib.redirect_stderr(io.StringIO()):
+        with torch.random.fork_rng(devices=[]), quiet_stdout, quiet_stderr:
             torch.default_generator.manual_seed(0)
             try:
                 spawn(

@@ -99,10 +99,12 @@ CASES = {
     ),
     "no loader": (
         """
+        hidden = model.init_hidden(args.batch_size)  #! batch size
         for step in range(9):
             model(get_batch()).mean().backward()  #! no loader, mark_step
         """,
         """
+        hidden = model.init_hidden(len(devshim.split(get_batch())))
         for step in range(9):
             model(devshim.split(get_batch())).mean().backward()
             devshim.mark_step()

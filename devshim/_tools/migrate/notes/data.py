@@ -86,7 +86,7 @@ def fixed_batch_sizes(program: Program) -> Notes:
     tree = program.tree
     sizes = [argument(call, 1, "batch_size") for call in program.calls(*batches.DATA_LOADERS)]
     names = {code_of(size) for size in sizes if isinstance(size, cst.Name | cst.Attribute)}
-    shaping = [*program.calls(*_SHAPED), *program.method_calls("view", "reshape", "expand", "repeat", "init_hidden")]
+    shaping = [*program.calls(*_SHAPED), *program.method_calls("view", "reshape", "expand", "repeat")]
     uses = [arg.value for call in shaping for arg in call.args]
     uses += [element.value for use in uses if isinstance(use, cst.Tuple | cst.List) for element in use.elements]
     for operation in tree.all(cst.BinaryOperation):
@@ -100,6 +100,18 @@ def fixed_batch_sizes(program: Program) -> Notes:
             gathered = any(tree.enclosing(c, cst.FunctionDef) is function for c in program.calls("devshim.gather"))
             if batches.is_in_batch_loop(program, use) and not flow.is_per_rank(use) and not gathered:
                 yield use, messages.FIXED_BATCH_SIZE.format(name=quoted(use))
+
+
+def hidden_states(program: Program) -> Notes:
+    """Find an RNN's first state that is made for the whole batch, which is usually done before the loop."""
+    tree = program.tree
+    scopes_with_loops = {tree.scope[loop] for loop in tree.all(cst.For)}
+    for call in program.method_calls("init_hidden"):
+        size = argument(call, 0)
+        is_batch_size = isinstance(size, cst.Name | cst.Attribute) and code_of(size).endswith(("batch_size", "bsz"))
+        is_for_a_loop = tree.scope[call] in scopes_with_loops or batches.is_in_batch_loop(program, call)
+        if size and is_batch_size and is_for_a_loop and not program.analysis(DataFlow).is_per_rank(size):
+            yield size, messages.FIXED_BATCH_SIZE.format(name=quoted(size))
 
 
 def scaling_by_world_size(program: Program) -> Notes:

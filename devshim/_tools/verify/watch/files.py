@@ -1,121 +1,52 @@
 """Sends checkpoints to the run's own folder, and copies them at the points that a later run restarts from."""
 
-import builtins
-import functools
-import io
 import os
-import re
 import shutil
-import tempfile
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import fsspec
 
 from ...._runtime.hooks import TOOL_HOOKS
 from ...._utils.frames import user_line
-from ...._utils.rng import derive_seed
-from ..events import CheckpointsCopied, Load, Save
+from ..events import CheckpointsCopied, Load, NewName, Save
 from .journal import Journal
-
-
-def path_key(path: str) -> str:
-    """Return a name for the file that is the same in every run, even if the program makes a new temporary folder."""
-    if "://" in path:
-        return path
-    return _temporary_folder_pattern().sub(r"\1*", os.path.abspath(path))
-
-
-@functools.cache
-def _temporary_folder_pattern() -> re.Pattern[str]:
-    return re.compile(rf"^({re.escape(tempfile.gettempdir())}/tmp)[a-z0-9_]{{8}}(?=/)")
+from .stand_ins import StandIns, path_key
 
 
 class CheckpointWatcher:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._plan = journal.plan
-        self._folder = journal.plan.folder / "checkpoints"
-        self._known_keys = set(journal.plan.checkpoint_paths)
+        self._stand_ins = StandIns(journal.plan.folder / "checkpoints", self._note_new_name)
         self._updates_at_save: dict[str, int] = {}
         self._points_ahead = dict(enumerate(journal.plan.save_points))
         self._points_to_copy: list[int] = []
-        self._is_looking_at_user_file = False
         self.has_loaded = False
 
     def install(self) -> None:
-        TOOL_HOOKS.redirect_path = self._redirect
+        TOOL_HOOKS.redirect_path = lambda path: self._stand_ins.redirect(path_key(path))
         TOOL_HOOKS.is_save_due = self._is_save_due
         TOOL_HOOKS.after_save = self._after_save
         TOOL_HOOKS.before_load = self._before_load
-        _temporary_folder_pattern()  # Finding the folder opens files, so this must come first.
-        # A program may ask whether its checkpoint exists, open it with torch.load, or rename or remove it.
-        for owner, name in ((os, "stat"), (os, "lstat"), (os, "remove"), (os, "unlink"), (io, "open")):
-            setattr(owner, name, self._with_redirected_path(getattr(owner, name)))
-        builtins.open = io.open
-        for name in ("rename", "replace"):
-            setattr(os, name, self._with_redirected_rename(getattr(os, name)))
+        for key in self._plan.checkpoint_paths - self._plan.input_paths:
+            self._stand_ins.add_checkpoint(key)
+        self._stand_ins.install()
 
-    def _stand_in(self, key: str) -> str:
-        return str(self._folder / f"{derive_seed(key):x}-{os.path.basename(key)[-100:]}")
-
-    def _known_key(self, path: object) -> str | None:
-        if not self._known_keys or self._is_looking_at_user_file or not isinstance(path, str | os.PathLike):
-            return None
-        key = path_key(os.fsdecode(path))
-        return key if key in self._known_keys else None
-
-    def _with_redirected_path(self, func: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(func)
-        def redirected(*args: Any, **kwargs: Any) -> Any:
-            key = self._known_key(args[0]) if args and kwargs.get("dir_fd") is None else None
-            return func(*args, **kwargs) if key is None else func(self._stand_in(key), *args[1:], **kwargs)
-
-        return staticmethod(redirected)  # As with a built-in, a class that holds it doesn't make it a method.
-
-    def _with_redirected_rename(self, func: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(func)
-        def redirected(src: Any, dst: Any, **kwargs: Any) -> Any:
-            if (old_key := self._known_key(src)) is None:
-                return func(src, dst, **kwargs)
-            new_key = path_key(os.fsdecode(dst))
-            self._known_keys.add(new_key)
-            self._updates_at_save[new_key] = self._updates_at_save.get(old_key, 0)
-            return func(self._stand_in(old_key), self._stand_in(new_key))
-
-        return staticmethod(redirected)
-
-    def _redirect(self, path: str) -> str:
-        key = path_key(path)
-        self._known_keys.add(key)
-        return self._stand_in(key)
+    def _note_new_name(self, old_key: str, new_key: str) -> None:
+        self._updates_at_save[new_key] = self._updates_at_save.get(old_key, 0)
+        self._journal.write(NewName(new_key))
 
     def _before_load(self, path: str) -> None:
         key = path_key(path)
-        stand_in = self._stand_in(key)
-        if key in self._plan.input_paths and not os.path.exists(stand_in):
-            self._copy_user_file(path, stand_in)
+        stand_in = self._stand_ins.redirect(key)
+        with self._stand_ins.turned_off():
+            if key in self._plan.input_paths and not os.path.exists(stand_in):
+                _copy_user_file(path, stand_in)
+            # An object store is only asked if the program can't do without the file.
+            user_has_file = "://" in path or os.path.exists(path)
         was_found = os.path.exists(stand_in)
         self.has_loaded |= was_found and key not in self._plan.input_paths
-        self._journal.write(Load(self._journal.step, user_line(), key, was_found, self._user_has_file(path)))
-
-    def _user_has_file(self, path: str) -> bool:
-        self._is_looking_at_user_file = True
-        try:
-            return "://" in path or os.path.exists(path)  # A store is only asked if the program can't do without.
-        finally:
-            self._is_looking_at_user_file = False
-
-    def _copy_user_file(self, path: str, stand_in: str) -> None:
-        self._is_looking_at_user_file = True
-        partial = f"{stand_in}.{os.getpid()}"  # Every rank does this at once.
-        try:
-            file_system, name = fsspec.core.url_to_fs(path)
-            file_system.get_file(name, partial)
-        finally:
-            self._is_looking_at_user_file = False
-        os.replace(partial, stand_in)
+        self._journal.write(Load(self._journal.step, user_line(), key, was_found, user_has_file))
 
     def _points_reached(self) -> list[int]:
         line = user_line()
@@ -128,7 +59,9 @@ class CheckpointWatcher:
 
     def _after_save(self, path: str) -> None:
         key = path_key(path)
-        self._known_keys.add(key)
+        self._stand_ins.add_checkpoint(key)
+        if "://" not in path:  # `save` would have made this folder, and the program may count on that.
+            os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
         self._updates_at_save[key] = self._journal.num_updates
         self._journal.write(Save(self._journal.step, user_line(), key, is_timed=False))
         for index in self._points_reached():
@@ -140,6 +73,13 @@ class CheckpointWatcher:
         points, self._points_to_copy = self._points_to_copy, []
         for index in points if self._journal.context.rank == 0 else ():
             copy = self._plan.folder / f"checkpoints-{index}"
-            shutil.copytree(self._folder, copy)
+            shutil.copytree(self._stand_ins.folder, copy, ignore_dangling_symlinks=True)
             self._journal.write(CheckpointsCopied(index, Path(copy), dict(self._updates_at_save)))
         return bool(points)
+
+
+def _copy_user_file(path: str, stand_in: str) -> None:
+    partial = f"{stand_in}.{os.getpid()}"  # Every rank does this at once.
+    file_system, name = fsspec.core.url_to_fs(path)
+    file_system.get_file(name, partial)
+    os.replace(partial, stand_in)

@@ -1,7 +1,6 @@
 """What all the watchers of one rank share: the plan, the count of steps, and the file of events."""
 
 import os
-import pickle
 import threading
 import time
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from ...._runtime import RankContext
 from ...._utils import compat, pytree
 from ...._utils.arrays import is_array
 from ...._utils.frames import user_line
-from ..events import Observed, events_file
+from ..events import Observed, events_file, serialize
 from ..plan import Role, RunPlan
 from ..summaries import Summary
 
@@ -50,7 +49,7 @@ class Journal:
     def write(self, event: object) -> None:
         if self.is_recording:
             with self._lock, compat.disable_torch_function():
-                self._file.write(pickle.dumps(event))
+                self._file.write(serialize(event))
 
     def observe(self, fact: str, line: str | None = None) -> None:
         if fact not in self._facts:
