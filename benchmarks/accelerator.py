@@ -51,14 +51,9 @@ def time_epochs(_, width, steps, rounds, loads_data):
     if world_size > 1:
         name, plain_model = "DDP", nn.parallel.DistributedDataParallel(plain_model)
     model = devshim.replicate(network(width))
-
-    def backward(loss):
-        loss.backward()
-        devshim.reduce_gradients(model)
-
     contenders = {
         name: epoch_of(plain_model, plain_batches, torch.Tensor.backward),
-        "devshim": epoch_of(model, batches.__iter__, backward),
+        "devshim": epoch_of(model, batches.__iter__, devshim.backward),
     }
     times = interleaved(contenders, 1, rounds, devshim.barrier)
     return {name: [seconds / steps for seconds in each_round] for name, each_round in times.items()}

@@ -51,17 +51,29 @@ def reduce_afterwards(model, loss, weight):
     devshim.reduce_gradients(model, weight=weight)
 
 
+def accumulate(loss):
+    devshim.backward(loss / 2, sync=False, retain_graph=True)
+    devshim.backward(loss / 2)
+
+
 BACKWARDS = {
+    "backward": lambda model, loss, y: devshim.backward(loss),
+    "backward, weight on the device": lambda model, loss, y: devshim.backward(loss, weight=(y > 0).sum()),
+    "backward, put off": lambda model, loss, y: accumulate(loss),
     "reduce_gradients": lambda model, loss, y: reduce_afterwards(model, loss, len(y)),
     "reduce_gradients, weight on the device": lambda model, loss, y: reduce_afterwards(model, loss, (y > 0).sum()),
 }
 
 
 @each_size
-@pytest.mark.parametrize("backward", BACKWARDS.values(), ids=BACKWARDS)
-def test_a_steady_step_never_waits_for_the_gpu(ranks, backward, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "sync_batchnorm"), [*((name, False) for name in BACKWARDS), ("backward", True)], ids=str
+)
+def test_a_steady_step_never_waits_for_the_gpu(ranks, name, sync_batchnorm, tmp_path):
+    backward = BACKWARDS[name]
+
     def work(_):
-        model = devshim.replicate(make_model())
+        model = devshim.replicate(make_model(), sync_batchnorm=sync_batchnorm)
         optimizer = torch.optim.Adam(model.parameters())
         batches = devshim.loader(make_data(7 * 18, shuffle=True))
         state = {"model": model, "optimizer": optimizer, "batches": batches, "rng": devshim.seed(0)}
@@ -98,14 +110,15 @@ def test_a_steady_step_never_waits_for_the_gpu(ranks, backward, tmp_path):
 def test_after_the_caller_used_cuda_each_rank_touches_only_its_own_gpu(world, tmp_path):
     def train(rank, model, inputs):
         devshim.load(tmp_path / "from the caller.pt", into=model)
-        model = devshim.replicate(model)
+        model = devshim.replicate(model, sync_batchnorm=True)
         optimizer = torch.optim.Adam(model.parameters())
         batches = devshim.loader(make_data(13, num_workers=1, pin_memory=True))
         state = {"model": model, "optimizer": optimizer, "batches": batches, "rng": devshim.seed(0)}
-        for x, y in batches:
+        for backward, (x, y) in itertools.product(BACKWARDS.values(), batches):
+            optimizer.zero_grad()
             with devshim.autocast():
                 loss = (model(x) - y).pow(2).mean()
-            reduce_afterwards(model, loss, len(y))
+            backward(model, loss, y)
             optimizer.step()
             devshim.mark_step(wait=True)
             devshim.save(state, tmp_path / "run.pt")
@@ -148,6 +161,7 @@ def train_save_and_load(path):
     state = {"model": model, "optimizer": optimizer, "batches": batches, "rng": devshim.seed(0), "loss": np.float32(1)}
     for x in batches:
         reduce_afterwards(model, model(x).mean(), len(x))
+        devshim.backward(model(x).mean())
         optimizer.step()
     devshim.save(state, path)
     return devshim.load(path, into=state)["batches"].epoch

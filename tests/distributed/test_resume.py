@@ -31,7 +31,7 @@ def test_a_killed_run_ends_bit_for_bit_equal(world, ranks, tmp_path, workers, sa
     assert_same_run(resumed, unbroken)
 
 
-@on("cpu2")
+@on("cpu2 cuda2")
 def test_a_save_at_any_step_changes_nothing_and_resumes(ranks, tmp_path):
     unbroken = ranks.run(train, tmp_path / "never.pt")
     for step in range(1, 13):

@@ -162,7 +162,7 @@ class Run:
         self.events = []
         self.at_save = None  # How many events and warnings there were.
         self.steps_in_pass = case.steps_in_pass()
-        self.weight = torch.zeros(1, requires_grad=True)
+        self.weight = devshim.replicate(torch.nn.Parameter(torch.zeros(1)))
         self.optimizer = torch.optim.SGD([self.weight])
         self.state = {"rng": devshim.seed(0), "epoch": 0, "steps": 0, "save points": 0}
         self.loaders = {name: case.make_loader(case.num_samples) for name in "ab"} | {"short": case.make_loader(8)}
@@ -174,7 +174,7 @@ class Run:
     def train(self, x):
         self.state["steps"] += 1
         if self.case.is_trained:
-            devshim.reduce_gradients(self.weight)
+            devshim.backward(self.weight.mean(), weight=1)
         if self.case.is_trained and self.case.accumulation and self.state["steps"] % self.case.accumulation == 0:
             self.optimizer.step()
         self.events.append((sorted(devshim.gather(x).tolist()), self.loaders["a"].step, torch.rand(()).item()))

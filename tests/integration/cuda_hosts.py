@@ -20,6 +20,8 @@ from support.devices import gpus_with_a_context
 def use_devshim(rank):
     model = devshim.replicate(torch.nn.Linear(1, 1))
     total = sum(devshim.reduce(batch.sum(), "sum") for batch in devshim.loader(DataLoader(range(5), 2)))
+    devshim.backward(model(torch.full((1,), float(rank), device=devshim.device())).mean(), weight=1)
+    assert model.weight.grad.item() == 0.5
     assert total.item() == 10 and total.device == model.weight.device
     return {"device": devshim.device().index, "current": torch.cuda.current_device(), "contexts": gpus_with_a_context()}
 
