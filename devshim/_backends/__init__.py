@@ -11,6 +11,7 @@ from .selection import (
     get_backend,
     select_backend,
 )
+from .sharding_choice import Sharder, make_sharder
 from .torch_settings import TorchSettings, full_precision
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "RankInfo",
     "RendezvousInfo",
     "Selection",
+    "Sharder",
     "TorchSettings",
     "available_backends",
     "describe_backends",
@@ -29,6 +31,7 @@ __all__ = [
     "full_precision",
     "get_backend",
     "has_default_group",
+    "make_sharder",
     "narrow_for_device",
     "select_backend",
 ]

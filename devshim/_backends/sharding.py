@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
-from . import xla_compat
+from .._utils import pytree
+from . import sharding_spmd, xla_compat
+from .protocol import Backend
 from .selection import get_backend
 
 
@@ -35,6 +37,13 @@ def spread_like(whole: torch.Tensor, like: Any) -> torch.Tensor:
 
     # This rank's part may be a view, which would keep the whole tensor on the device.
     return distribute_tensor(whole.detach(), like.device_mesh, like.placements, src_data_rank=None).clone()
+
+
+def spread_batch(backend: Backend, batch: Any, dim: int) -> None:
+    """If this one rank drives several devices, spread the batch's device tensors over them along `dim`, in place."""
+    if isinstance(backend, sharding_spmd.SpmdBackend):
+        for leaf in pytree.leaves(batch):
+            sharding_spmd.spread_by_sample(leaf, dim)
 
 
 def local_part(tensor: Any) -> torch.Tensor:

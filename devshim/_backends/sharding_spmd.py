@@ -106,22 +106,22 @@ def _upload_spread(tensor: torch.Tensor, device: torch.device, dim: int) -> torc
     return copy
 
 
-def _is_batch(tensor: torch.Tensor) -> bool:
-    return tensor.ndim > 0 and len(tensor) > 1 and tensor.numel() > 0
+def _is_batch(tensor: torch.Tensor, dim: int = 0) -> bool:
+    return tensor.ndim > 0 and tensor.shape[dim] > 1 and tensor.numel() > 0
 
 
-def _spread_by_sample(value: Any) -> None:
-    """Spread an XLA tensor along its first dimension, in place, unless it has an annotation already."""
+def spread_by_sample(value: Any, dim: int = 0) -> None:
+    """Spread an XLA tensor along `dim`, in place, unless it is spread already."""
     is_on_xla = type(value) is torch.Tensor and value.device.type == "xla"
-    if is_on_xla and _is_batch(value) and not xla_compat.has_sharding(value):
-        spec = _sharding_spec(value.ndim, 0)
+    if is_on_xla and _is_batch(value, dim) and not xla_compat.is_tiled(value):
+        spec = _sharding_spec(value.ndim, dim % value.ndim)
         _spmd().mark_sharding(value, spec.mesh, spec.partition_spec)
 
 
 def _before_forward(block: nn.Module, args: Any, kwargs: Any) -> None:
     inputs = pytree.leaves((args, kwargs))
-    for leaf in inputs:  # `loader` has spread its batches already. This covers all others, such as `split`'s.
-        _spread_by_sample(leaf)
+    for leaf in inputs:  # `loader` has spread its batches already. This covers those that were moved by hand.
+        spread_by_sample(leaf)
     activations = [leaf for leaf in inputs if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None]
     if activations and activations[0].device.type == "xla" and torch.is_grad_enabled():
         activations[0].register_hook(functools.partial(_finish_gradients, block))
@@ -130,7 +130,7 @@ def _before_forward(block: nn.Module, args: Any, kwargs: Any) -> None:
 def _after_forward(block: nn.Module, args: Any, output: Any) -> None:
     # Without this, the compiler may split the activations as the weights are split, and not by sample.
     for leaf in pytree.leaves(output):
-        _spread_by_sample(leaf)
+        spread_by_sample(leaf)
 
 
 def _finish_gradients(block: nn.Module, input_grad: torch.Tensor | None) -> None:

@@ -95,11 +95,6 @@ def run_replica_threads(process_index: int, num_processes: int, replica_main: Ca
 # SPMD. torch_xla has a public way to annotate a tensor, but none to read the annotation.
 
 
-def has_sharding(tensor: torch.Tensor) -> bool:
-    """Whether an XLA tensor has a sharding annotation. torch_xla refuses to give it a different one."""
-    return bool(sys.modules["torch_xla"]._XLAC._get_xla_sharding_spec(tensor))
-
-
 def is_tiled(tensor: torch.Tensor) -> bool:
     """Whether an XLA tensor's annotation gives each device only a part of it."""
     return bool(sys.modules["torch_xla"]._XLAC._get_xla_sharding_spec(tensor).startswith("{devices="))

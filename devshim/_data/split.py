@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from .._backends.sharding import spread_batch
 from .._runtime import RankContext, current_context
 from .._runtime.current_batch import BatchInfo, current_batches, show_batch_to_tools
 from .._utils import pytree
@@ -49,6 +50,7 @@ def split(value: T, dim: int = 0) -> T:
     result: T = pytree.map_leaves(lambda leaf: _take(leaf, share, dim), value, _is_list_of_samples)
     if context.world_size > 1:
         _record(context, BatchInfo(share.stop - share.start, num_samples, f"a split batch of {num_samples} samples"))
+    spread_batch(context.backend, result, dim)
     show_batch_to_tools(result, whole=value)
     return result
 

@@ -44,6 +44,17 @@ _HINTS = (
         "The ranks have their process group already. Remove the call of init_process_group(), or start the script "
         "with torchrun.",
     ),
+    _Hint(
+        "got mixed torch.Tensor and DTensor",
+        _has_several_ranks,
+        "A sharded model's parameters are whole only while the model, or their block, is being called. Use them inside "
+        "forward(), and keep replicated parameters out of a sharded model's optimizer and clipping.",
+    ),
+    _Hint(
+        "FSDP does not support deepcopy",
+        _has_several_ranks,
+        "Copy the model before shard(), and shard both. To keep the best weights, copy model.state_dict().",
+    ),
     *(
         _Hint(words, _has_resumed_empty_pass, _EMPTY_PASS_CURE)
         for words in ("not associated with a value", "referenced before assignment", "' is not defined")

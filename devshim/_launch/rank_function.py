@@ -16,6 +16,7 @@ from .._utils.pickling import dumps
 from .._utils.text import counted
 from .hints import add_hint
 from .module_level import warn_of_models_left_on_cpu
+from .sharded_results import gather_sharded_tensors
 
 
 @dataclasses.dataclass
@@ -35,6 +36,7 @@ def call_user_function(context: RankContext, fn: Callable[..., Any], args: Seque
     try:
         with warn_of_models_left_on_cpu(context, fn), check_if_requested():
             result = fn(context.rank, *args)
+        result = gather_sharded_tensors(context, result)
     except Exception as error:
         add_hint(error, context)
         # A checkpoint that is being written is the one to resume from. The function's own error says more.

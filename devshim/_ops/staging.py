@@ -24,8 +24,8 @@ def describe_tensor(name: str, tensor: torch.Tensor, shape: str | None = None) -
     """Return a tensor's line in `Call.details`, on which the ranks must agree. A sharded tensor is refused."""
     if is_sharded(tensor):
         raise TypeError(
-            f"{name} is sharded over the ranks (FSDP or DTensor), so it reduces its own gradients. "
-            "Leave out replicate() and reduce_gradients() for it, or pass its .full_tensor()."
+            f"{name} is sharded over the ranks (FSDP or DTensor). Such a model needs no replicate(), and "
+            "devshim.backward() in place of reduce_gradients(). To use the whole value, pass its .full_tensor()."
         )
     return f"{name}: {tensor.dtype} {shape or tuple(tensor.shape)}"
 

@@ -51,6 +51,8 @@ class BackwardPass:
     ) -> None:
         self._context = context
         self._registry = context.state(Registry)
+        # The garbage collector may drop a model from the registry after this rank has offered it.
+        self._sharded_models = sorted(self._registry.sharded.values())
         self._loss = loss
         self._op = op
         self._sync = sync
@@ -147,7 +149,7 @@ class BackwardPass:
             needs_second_round=not self._is_predictable,
             forbids_overlap=self._has_wrapped or self._creates_graph,
             graph_signature=self._graph.signature() if self._may_communicate else None,
-            sharded_models=frozenset([model.number for model in self._registry.sharded.values()]),
+            sharded_models=frozenset([model.number for model in self._sharded_models]),
             buffers_signature=self._buffers.signature(),
             learning_rates=self._context.state(Optimizers).learning_rates(read_devices=self._is_check_step),
             summed_loss=float(self._loss.detach().sum()) if is_gathered_sum else None,
@@ -205,7 +207,7 @@ class BackwardPass:
         """Whether the pass communicates, or gives gradients that the reducer couldn't correct afterwards."""
         graph, registry = self._graph, self._registry
         may_hide_synchronized_layers = graph.has_custom_functions and registry.has_synchronized_layers
-        communicates = graph.collectives or may_hide_synchronized_layers or self._has_wrapped or registry.sharded
+        communicates = graph.collectives or may_hide_synchronized_layers or self._has_wrapped or self._sharded_models
         return bool(communicates or self._other_leaves or self._creates_graph)
 
     def _agree_first(self, hooks: contextlib.ExitStack) -> Factor:
@@ -213,7 +215,7 @@ class BackwardPass:
         share = reducer.share()
         reducer.applied_scale = None
         is_idle = isinstance(self._weight, float) and self._weight == 0
-        for model in sorted(self._registry.sharded.values()):
+        for model in self._sharded_models:
             if model.number in reducer.agreement().sharded_models:
                 hooks.enter_context(model.around_backward(self._loss, is_idle and not graph.collectives))
         if is_idle and graph.collectives:

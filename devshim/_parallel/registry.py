@@ -74,7 +74,7 @@ class Registry:
     )
     num_sharded: int = 0
     has_synchronized_layers: bool = False
-    # Every submodule of a replicated model, by a number that is the same on every rank.
+    # Every submodule of a replicated or sharded model, by a number that is the same on every rank.
     _modules: "dict[int, weakref.ref[nn.Module]]" = dataclasses.field(default_factory=dict)
     _num_modules: int = 0
     _slots: dict[int, _Slot] = dataclasses.field(default_factory=dict)
@@ -83,14 +83,18 @@ class Registry:
 
     def add_module(self, model: nn.Module) -> None:
         self._refresh()
-        known_modules = {id(module) for _, module in self.modules()}
+        self.add_buffers_of(model)
         for path, module in model.named_modules(prefix=type(model).__name__):
-            if id(module) not in known_modules:
-                self._modules[self._num_modules] = weakref.ref(module)
-                self._num_modules += 1
             for attribute, parameter in compat.own_parameters(module).items():
                 if parameter is not None:
                     self._add(parameter, _Slot(f"{path}.{attribute}", weakref.ref(module), attribute))
+
+    def add_buffers_of(self, model: nn.Module) -> None:
+        known_modules = {id(module) for _, module in self.modules()}
+        for module in model.modules():
+            if id(module) not in known_modules:
+                self._modules[self._num_modules] = weakref.ref(module)
+                self._num_modules += 1
 
     def add_parameters(self, parameters: Iterable[torch.Tensor]) -> None:
         self._refresh()
@@ -153,3 +157,4 @@ def register_sharded(context: RankContext, model: nn.Module, around_backward: Ar
     registry = context.state(Registry)
     registry.sharded[model] = ShardedModel(registry.num_sharded, around_backward)
     registry.num_sharded += 1
+    registry.add_buffers_of(model)

@@ -25,24 +25,33 @@ class World(NamedTuple):
     backend: str
     size: int
     threads: bool = False
+    spmd_devices: int = 0  # If set, this is a sharded run on XLA: one rank that drives this many devices.
 
     def environment(self):
+        if self.spmd_devices:
+            quick_compiles = "--xla_backend_optimization_level=0"
+            return {"CPU_NUM_DEVICES": str(self.spmd_devices), "DEVSHIM_SHARDED": "1", "XLA_FLAGS": quick_compiles}
         return {"CPU_NUM_DEVICES": str(self.size)} if self.threads else {}
+
+    @property
+    def nprocs(self):
+        return self.spmd_devices or self.size
 
     def spawn(self, fn, *args, **options):
         with mock.patch.dict(os.environ, self.environment()):
-            return devshim.spawn(fn, args, nprocs=self.size, backend=self.backend, **options)
+            return devshim.spawn(fn, args, nprocs=self.nprocs, backend=self.backend, **options)
 
 
 def worlds(names):
-    """Parameters from names such as 'cpu2 xla3 threads2', each marked with the backend that it needs."""
+    """Parameters from names such as 'cpu2 xla3 threads2 spmd4', each marked with the backend that it needs."""
     params = []
     for name in names.split():
         kind = name.rstrip("0123456789")
-        backend = "xla" if kind == "threads" else kind
+        backend = "xla" if kind in ("threads", "spmd") else kind
         size = int(name[len(kind) :])
         marks = {"cpu": [], "xla": [pytest.mark.xla], "cuda": [pytest.mark.cuda(gpus=size)]}[backend]
-        params.append(pytest.param(World(backend, size, kind == "threads"), id=name, marks=marks))
+        world = World(backend, 1, spmd_devices=size) if kind == "spmd" else World(backend, size, kind == "threads")
+        params.append(pytest.param(world, id=name, marks=marks))
     return params
 
 
@@ -77,7 +86,7 @@ class Ranks:
 
             def launch():
                 try:
-                    devshim.spawn(_serve, (listener.address,), nprocs=world.size, backend=world.backend, timeout=60)
+                    devshim.spawn(_serve, (listener.address,), nprocs=world.nprocs, backend=world.backend, timeout=60)
                     self._launch.set_result(None)
                 except BaseException as error:
                     self._launch.set_exception(error)

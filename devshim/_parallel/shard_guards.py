@@ -1,0 +1,174 @@
+"""Keeps the ranks of an FSDP2 model in the same collectives.
+
+FSDP2 all-gathers a block when it runs, and reduce-scatters the gradients that this rank has for it. It checks nothing,
+so ranks that run different blocks would hang, or mix up two blocks of one size. So the ranks agree on each block
+before it runs, and on what the backward pass will reach before that starts.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .._backends.sharding import is_spread
+from .._runtime import Call, RankContext, current_context
+from .._runtime.current_batch import current_batches
+from .._utils import compat, pytree
+from .._utils.errors import DevshimError, MismatchError
+
+_SAME_BLOCKS_HINT = (
+    "Every rank must run the same blocks of a sharded model in the same order, for evaluation too. If the data "
+    "chooses a block, as with experts, pass the class of the module around it: shard(model, blocks=...)."
+)
+_REPLACED = "devshim_replaced_by_shard"  # An attribute of a parameter that a model no longer holds.
+
+
+class ShardedModelGuard:
+    """Watches one sharded model. `blocks` holds its blocks by path, with the model itself under ""."""
+
+    def __init__(self, context: RankContext, blocks: dict[str, nn.Module]) -> None:
+        self._context = context
+        self._names = [path or type(block).__name__.removeprefix("FSDP") for path, block in blocks.items()]
+        # For each block that has run, the whole parameters that autograd sees. FSDP2 keeps these objects for good.
+        self._whole_parameters: dict[int, list[nn.Parameter]] = {}
+        self._is_in_devshim_backward = False
+        self._metadata_key = f"devshim block of {id(self)}"
+        for index, block in enumerate(blocks.values()):
+            block.register_forward_pre_hook(functools.partial(self._agree_on_block, index), prepend=True)
+            block.register_forward_pre_hook(functools.partial(self._note_whole_parameters, index))
+            block.register_forward_hook(functools.partial(self._mark_outputs, index))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _agree_on_block(self, index: int, block: nn.Module, args: Any) -> None:
+        if compat.is_in_backward_pass():  # Activation checkpointing repeats a block that was agreed on.
+            return
+        if current_context().parent is not None:
+            raise DevshimError(
+                "A sharded model can't run inside solo(), since the other ranks hold parts of it. Run it on all ranks."
+            )
+        try:
+            self._context.channel.barrier(Call(f"the forward pass of the sharded module {self._names[index]}"))
+        except MismatchError as error:
+            raise MismatchError(f"{error}\n{_SAME_BLOCKS_HINT}") from None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _note_whole_parameters(self, index: int, block: nn.Module, args: Any) -> None:
+        if index not in self._whole_parameters:
+            # Those of inner blocks are still sharded, and those of outer blocks are not in this one.
+            self._whole_parameters[index] = [p for p in block.parameters() if type(p) is nn.Parameter]
+            if trainable := [p for p in self._whole_parameters[index] if p.requires_grad]:
+                trainable[0].register_post_accumulate_grad_hook(self._warn_of_plain_backward)
+
+    def _warn_of_plain_backward(self, parameter: torch.Tensor) -> None:
+        if self._is_in_devshim_backward:
+            return
+        batch = current_batches(self._context).latest
+        if batch is not None and batch.global_size and batch.global_size % self._context.world_size:
+            self._context.warn_once(
+                "plain backward through a sharded model",
+                f"The ranks have unequal shares of this batch of {batch.global_size} samples, but loss.backward() "
+                "gives their gradients equal weights. Call devshim.backward(loss) in its place.",
+            )
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _mark_outputs(self, index: int, block: nn.Module, args: Any, output: Any) -> None:
+        for leaf in pytree.leaves(output):
+            if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
+                node: Any = leaf.grad_fn
+                node.metadata.setdefault(self._metadata_key, set()).add(index)
+                leaf.register_hook(_refuse_create_graph)
+
+    @contextlib.contextmanager
+    def around_backward(self, loss: torch.Tensor, adds_nothing: bool) -> Iterator[None]:
+        """Prepare the backward pass of `loss`, which runs in the block. All ranks must enter it."""
+        parameters = [p for index in sorted(self._whole_parameters) for p in self._whole_parameters[index]]
+        block_indices, leaf_ids = self._walk_graph(loss)
+        details = tuple(f"the loss depends on {self._names[index]}" for index in sorted(block_indices))
+        is_used_here = [id(parameter) in leaf_ids for parameter in parameters]
+        try:
+            call = Call("backward() through a sharded model", details)
+            is_used_anywhere = self._context.channel.all_reduce(call, is_used_here, _any_of_each)
+        except MismatchError as error:
+            raise MismatchError(
+                f"{error}\n{_SAME_BLOCKS_HINT} A rank with nothing to add computes its loss too, and passes weight=0."
+            ) from None
+
+        with contextlib.ExitStack() as hooks:
+            for parameter, here, anywhere in zip(parameters, is_used_here, is_used_anywhere):
+                if anywhere and not here:
+                    parameter.grad = torch.zeros(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+                if adds_nothing and parameter.requires_grad:  # Scaling the loss by 0 would keep a NaN.
+                    hooks.enter_context(parameter.register_hook(torch.zeros_like))
+            self._is_in_devshim_backward = True
+            try:
+                yield
+            finally:
+                self._is_in_devshim_backward = False
+
+    def _walk_graph(self, loss: torch.Tensor) -> tuple[set[int], set[int]]:
+        """Return the blocks whose outputs the loss depends on, and the ids of the leaves that will get a gradient."""
+        block_indices: set[int] = set()
+        leaf_ids: set[int] = set()
+        pending: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
+        seen = set(pending)
+        while pending:
+            node = pending.pop()
+            edges = node.next_functions
+            if not edges and (leaf := getattr(node, "variable", None)) is not None:
+                _refuse_use_outside_forward(leaf)
+                leaf_ids.add(id(leaf))
+            elif indices := node.metadata.get(self._metadata_key):
+                block_indices |= indices
+            for next_node, _ in edges:
+                if next_node is not None and next_node not in seen:
+                    seen.add(next_node)
+                    pending.append(next_node)
+        return block_indices, leaf_ids
+
+
+def _refuse_use_outside_forward(leaf: torch.Tensor) -> None:
+    if is_spread(leaf):
+        raise DevshimError(
+            f"The loss uses a sharded parameter of shape {tuple(leaf.shape)} outside the forward pass of its block, "
+            "where each rank has only a part of it. Compute that term inside the block's forward(). For an L2 "
+            "penalty, use the optimizer's weight_decay."
+        )
+
+
+def _refuse_create_graph(grad: torch.Tensor) -> None:
+    """The second backward pass would read parameters that FSDP2 has freed, and crash the process."""
+    if torch.is_grad_enabled():  # In a backward pass, only `create_graph=True` enables it.
+        raise DevshimError(
+            "create_graph=True doesn't work through a sharded model, because each block's parameters are freed after "
+            "the first backward pass. Use replicate() for the model that the gradient penalty goes through."
+        )
+
+
+def _any_of_each(flags_by_rank: list[list[bool]]) -> list[bool]:
+    return [any(flags) for flags in zip(*flags_by_rank)]
+
+
+def retire(parameters: list[nn.Parameter]) -> None:
+    """Free the parameters that FSDP2 has replaced, and make an optimizer that still holds one fail at its step."""
+    _install_optimizer_hook()
+    for parameter in parameters:
+        parameter.grad = None
+        compat.replace_data(parameter, torch.empty_like(parameter, device="meta"))
+        setattr(parameter, _REPLACED, True)
+
+
+@functools.cache
+def _install_optimizer_hook() -> None:
+    register_optimizer_step_pre_hook(_refuse_replaced_parameters)
+
+
+def _refuse_replaced_parameters(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if any(_REPLACED in vars(parameter) for group in optimizer.param_groups for parameter in group["params"]):
+        raise DevshimError(
+            f"This {type(optimizer).__name__} was created before shard(), which gives the model new parameters, so it "
+            "would train nothing. Create the optimizer after shard()."
+        )

@@ -1,0 +1,44 @@
+"""Starting a sharded run, and getting its results back."""
+
+import pytest
+import torch
+
+import devshim
+
+from support.sharded import LanguageModel, seeded
+from support.worlds import script, torchrun
+
+
+def sharded_state(rank):
+    model = devshim.shard(seeded(LanguageModel, seed=rank))
+    model(devshim.to_device(torch.zeros(2, 2, dtype=torch.long))).cpu()
+    return {"weights": model.state_dict()}
+
+
+@pytest.mark.parametrize(
+    ("backend", "line"),
+    [
+        ("cpu", "devshim: 2 ranks on cpu"),
+        pytest.param(
+            "xla", "devshim: 1 rank on xla (CPU platform, not a TPU), with SPMD over 2 devices", marks=pytest.mark.xla
+        ),
+    ],
+)
+def test_spawn_says_what_it_uses_and_returns_whole_tensors(backend, line, capfd):
+    results = devshim.spawn(sharded_state, nprocs=2, backend=backend, sharded=True)
+    assert capfd.readouterr().err.splitlines() == [line]
+    for result in results:
+        assert {type(tensor) for tensor in result["weights"].values()} == {torch.Tensor}
+        torch.testing.assert_close(result["weights"], seeded(LanguageModel).state_dict(), rtol=0, atol=0)
+
+
+def test_under_torchrun_shard_creates_the_default_group(tmp_path):
+    code = """
+        import torch, devshim
+        model = devshim.shard(torch.nn.Linear(1, 2, bias=False))
+        devshim.backward(model(torch.tensor([[1.0 + 2 * devshim.rank()]])).mean())
+        devshim.print("gradient", model.weight.grad.full_tensor().tolist())
+    """
+    process = torchrun("--nproc-per-node=2", script(tmp_path, code))
+    output, _ = process.communicate()
+    assert process.returncode == 0 and "gradient [[1.0], [1.0]]" in output, output
