@@ -64,7 +64,7 @@ def measure_pause(rank, folder):
         "torch.save": lambda: rank == 0 and torch.save(state, theirs),
         "devshim": lambda: devshim.save(state, ours, wait=False),
     }
-    measured = interleaved(pauses, 1, 3, settle)
+    measured = interleaved(pauses, 1, 7, settle)
     settle()
     not_due = interleaved({"devshim": lambda: devshim.save(state, ours, every=1e9, on_signal=True)}, 500, 4)
     if rank == 0:
@@ -111,7 +111,7 @@ def measure_sharded(rank, path):
     return extra, 3 * sum(sizes), max(sizes)
 
 
-def sharded_memory():
+def sharded_files():
     with tempfile.TemporaryDirectory() as folder:
         results = devshim.spawn(measure_sharded, (Path(folder, "run.pt"),), nprocs=4, backend="cpu")
     (on_rank_zero, state_bytes, largest_bytes), *others = results

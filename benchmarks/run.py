@@ -8,6 +8,7 @@ import agreements
 import growth
 import launches
 import migration
+import sharding
 import steps
 
 import checkpoints
@@ -16,8 +17,9 @@ BENCHMARKS = [
     *(steps.one_rank, steps.two_ranks, steps.metrics, steps.moving, steps.loading, steps.xla),
     *(launches.importing, launches.spawning, checkpoints.files, growth.sizes, growth.worlds),
     agreements.agreements,
-    *(checkpoints.background_saves, checkpoints.sharded_memory),
+    *(checkpoints.background_saves, checkpoints.sharded_files),
     migration.migration,
+    *(sharding.sharded_memory, sharding.sharded_memory_xla, sharding.sharded_step, sharding.sharded_step_xla),
 ]
 
 if __name__ == "__main__":
@@ -25,7 +27,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(by_name)} (default: all that can run)")
     names = parser.parse_args().names or [
-        name for name in by_name if name != "xla" or importlib.util.find_spec("torch_xla")
+        name for name in by_name if "xla" not in name or importlib.util.find_spec("torch_xla")
     ]
     if unknown := set(names) - set(by_name):
         parser.error(f"unknown benchmarks: {', '.join(unknown)}")
