@@ -1,0 +1,308 @@
+"""What would leave the replicas different is refused, or gets one warning that names it."""
+
+import gc
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
+
+import devshim
+
+from support.recorded import recorded_warnings
+from support.worlds import World, on, pairs
+
+
+def own_data(*shape):
+    return devshim.to_device(torch.arange(math.prod(shape)).view(shape) + 10.0 * devshim.rank())
+
+
+def train(model, extra_parameters=(), steps=4, after_step=lambda optimizer, loss: None, backward=devshim.backward):
+    optimizer = torch.optim.SGD([*model.parameters(), *extra_parameters], lr=1e-3)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = math.prod(extra_parameters, start=model(own_data(2, 2))).square().mean()
+        backward(loss)
+        optimizer.step()
+        devshim.mark_step()
+        after_step(optimizer, loss)
+
+
+def warnings_of(ranks, program):
+    def work(rank):
+        devshim.seed(0)
+        with recorded_warnings() as messages:
+            program()
+        return messages
+
+    on_rank_0, *on_others = ranks.run(work)
+    assert not any(on_others)
+    return on_rank_0
+
+
+def initialised_after_replicate():
+    model = devshim.replicate(nn.Linear(2, 1))
+    nn.init.constant_(model.bias, devshim.rank())
+    train(model, steps=1)
+
+
+def moved_but_not_replicated():
+    net = devshim.to_device(nn.Linear(2, 1))
+    train(net)
+
+
+def moved_and_reduced_by_hand():
+    net = devshim.to_device(nn.Linear(2, 1))
+    train(net, steps=8, backward=lambda loss: (loss.backward(), devshim.reduce_gradients(net)))
+
+
+def loose_temperature():
+    temperature = nn.Parameter(devshim.to_device(torch.ones(())))
+    train(devshim.replicate(nn.Linear(2, 1)), [temperature])
+
+
+def scheduler_on_one_ranks_metric():
+    def after_step(optimizer, loss):
+        optimizer.param_groups[0]["lr"] = 5e-4 if devshim.rank() else 1e-3
+
+    train(devshim.replicate(nn.Linear(2, 1)), after_step=after_step)
+
+
+def noise_on_the_weights():
+    model = devshim.replicate(nn.Linear(2, 1))
+    train(model, after_step=lambda *_: model.weight.data.add_(torch.randn_like(model.weight)))
+
+
+def summed_loss():
+    devshim.backward(F.mse_loss(devshim.replicate(nn.Linear(2, 2))(own_data(2, 2)), own_data(2, 2), reduction="sum"))
+
+
+def summed_after_each_micro_batch():
+    model = devshim.replicate(nn.Linear(2, 1))
+    for _ in range(2):
+        model(own_data(2, 2)).sum().backward()
+        devshim.reduce_gradients(model, "sum")
+
+
+def two_batches_with_different_shares():
+    model = devshim.replicate(nn.Linear(2, 1))
+    loaders = [devshim.loader(DataLoader(torch.ones(size, 2), size)) for size in (3, 4)]
+    for first, second in zip(*loaders):
+        devshim.backward(model(first).mean() + model(second).mean())
+
+
+@on("cpu2 xla2 cuda2")
+@pytest.mark.parametrize(
+    ("program", "phrases"),
+    [
+        (initialised_after_replicate, ["Linear.bias", "initialised or loaded after replicate()"]),
+        (moved_but_not_replicated, ["model.", "never went through devshim.replicate()"]),
+        (loose_temperature, ["temperature", "never went through devshim.replicate()"]),
+        (scheduler_on_one_ranks_metric, ["SGD's learning rate is 0.001 on rank 0 and 0.0005 on rank 1"]),
+        (noise_on_the_weights, ["Linear.weight", "one rank's data or random numbers"]),
+        (summed_loss, ['op="sum"']),
+        (summed_after_each_micro_batch, ["only after the last micro-batch"]),
+        (two_batches_with_different_shares, ["2 of 3", "weight=len(x)"]),
+    ],
+)
+def test_one_warning_names_the_fault(ranks, program, phrases):
+    [message] = warnings_of(ranks, program)
+    assert all(phrase in message for phrase in phrases), message
+
+
+def test_drift_is_noticed_without_replicate_and_backward():
+    def work(_):
+        with recorded_warnings() as messages:
+            moved_and_reduced_by_hand()
+        return messages
+
+    [[message], []] = World("cpu", 2).spawn(work)
+    assert "model.weight" in message
+    assert "never went through devshim.replicate()" in message
+
+
+@on("cpu2")
+def test_correct_programs_hear_nothing(ranks):
+    def program():
+        model = devshim.replicate(nn.Linear(2, 1))
+        temperature = devshim.replicate(nn.Parameter(torch.rand(())))
+        if devshim.is_main():
+            with devshim.solo():
+                train(devshim.replicate(nn.Linear(2, 1)))
+        train(model, [temperature], steps=5)
+        devshim.backward(torch.stack([model(own_data(2, 2)).mean()] * 2).sum())
+        devshim.backward(devshim.gather(model(own_data(2, 2))).sum())
+        devshim.backward((model(own_data(2, 2)) / 2).sum(), "mean")
+        for clear in (lambda grad: grad.zero_(), lambda grad: grad.data.zero_()) * 2:
+            for parameter in model.parameters():
+                clear(parameter.grad)
+            model(own_data(2, 2)).sum().backward()
+            devshim.reduce_gradients(model, "sum")
+
+    assert warnings_of(ranks, program) == []
+
+
+def test_a_summed_loss_gets_its_warning_on_one_rank_too():
+    with recorded_warnings() as messages:
+        for _ in range(2):
+            devshim.backward(torch.ones(2, requires_grad=True).sum())
+    assert ['op="sum"' in message for message in messages] == [True]
+
+
+@on("cpu2")
+def test_an_unrelated_ddp_model_does_not_hide_unreduced_gradients(ranks):
+    def program():
+        unrelated = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+        gc.freeze()
+        try:
+            train(devshim.replicate(nn.Linear(2, 1)), backward=torch.Tensor.backward)
+        finally:
+            gc.unfreeze()
+        del unrelated
+
+    [message] = warnings_of(ranks, program)
+    assert "never reduced" in message
+
+
+@pairs
+@pytest.mark.parametrize("call", ["backward", "reduce_gradients"])
+def test_a_rank_that_skips_a_step_is_an_error_at_once(ranks, call):
+    def work(rank):
+        model = devshim.replicate(nn.Linear(2, 1))
+        for step, x in enumerate(devshim.loader(DataLoader(torch.ones(8, 2), 2))):
+            if (step, rank) == (1, 1):
+                continue
+            if call == "backward":
+                devshim.backward(model(x).mean())
+            else:
+                model(x).mean().backward()
+                devshim.reduce_gradients(model)
+
+    message = ranks.errors(devshim.MismatchError, work)
+    assert all(phrase in message for phrase in ("batch 1 of", "batch 2 of", "weight=0"))
+
+
+@on("cpu2")
+def test_a_step_on_gradients_that_were_put_off_is_an_error(ranks):
+    def work(_):
+        train(devshim.replicate(nn.Linear(2, 1)), backward=lambda loss: devshim.backward(loss, sync=False))
+
+    assert "Leave out sync=False" in ranks.errors(devshim.DevshimError, work)
+
+
+@on("cpu2")
+def test_a_gather_that_one_ranks_loss_leaves_out_is_an_error(ranks):
+    def work(rank):
+        output = devshim.replicate(nn.Linear(2, 1))(own_data(2, 2))
+        devshim.backward([output, devshim.gather(output)][rank].mean())
+
+    assert "the loss depends on 1 gathers" in ranks.errors(devshim.MismatchError, work)
+
+
+def fail_in_backward(width, failing_ranks):
+    def fail(_):
+        raise MemoryError("no room")
+
+    model = devshim.replicate(nn.Sequential(nn.Linear(2, width), nn.Linear(width, width), nn.Linear(width, width)))
+    hidden = model[:2](own_data(2, 2))
+    if devshim.rank() in failing_ranks:
+        hidden.register_hook(fail)
+    try:
+        devshim.backward(model[2](hidden).mean())
+    except MemoryError:
+        assert all(parameter.grad is None for parameter in model.parameters())
+    return devshim.reduce(1, "sum")
+
+
+@on("cpu2 cuda2")
+@pytest.mark.parametrize("width", [2, 768])
+def test_all_ranks_may_catch_a_failed_backward_pass_but_not_one_alone(ranks, width):
+    assert ranks.run(lambda _: fail_in_backward(width, [0, 1])) == [2, 2]
+    message = ranks.errors(devshim.MismatchError, lambda _: fail_in_backward(width, [1]))
+    assert "caught an exception from backward()" in message
+
+
+def test_an_exception_in_one_ranks_backward_pass_is_one_traceback(capfd):
+    def work(rank):
+        model = devshim.replicate(nn.Sequential(nn.Linear(768, 768), nn.Linear(768, 768)))
+        hidden = model[0](torch.ones(768))
+        hidden.register_hook(lambda grad: grad / (1 / (1 - rank)))
+        devshim.backward(model[1](hidden).mean())
+
+    with pytest.raises(ZeroDivisionError):
+        World("cpu", 2).spawn(work)
+    assert "Traceback" not in capfd.readouterr().err
+
+
+class Buffers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(2, momentum=1)
+        self.register_buffer("running_max", torch.zeros(()))
+        self.register_buffer("codebook", torch.zeros(100_000))
+        self.register_buffer("memory", torch.zeros(100_000))
+        self.register_buffer("cache", torch.zeros(1))
+
+    def forward(self, x):
+        self.running_max = torch.maximum(self.running_max, x.max())
+        self.codebook.add_(x[0, 0] + 1)
+        self.memory.data.add_(x[0, 0] + 1)
+        self.cache = x.new_full((devshim.rank() + 1,), 7)
+        return self.norm(x)
+
+
+@pairs
+@pytest.mark.parametrize("call", ["backward", "reduce_gradients"])
+def test_every_buffer_stays_equal(ranks, call):
+    def work(_):
+        model = devshim.replicate(Buffers())
+        for _ in range(3):
+            loss = model(own_data(2, 2)).mean()
+            if call == "backward":
+                devshim.backward(loss)
+            else:
+                loss.backward()
+                devshim.reduce_gradients(model)
+        return {name: buffer.cpu().unique().tolist() for name, buffer in model.named_buffers()}
+
+    expected = {"running_max": [3], "codebook": [3], "memory": [3], "cache": [7]}
+    expected |= {"norm.running_mean": [6, 7], "norm.running_var": [2], "norm.num_batches_tracked": [3]}
+    assert ranks.run(work) == [expected] * 2
+
+
+@pairs
+@pytest.mark.parametrize("on_device", [False, True])
+def test_nan_on_a_rank_with_weight_0_leaves_running_statistics_unharmed(ranks, on_device):
+    def work(rank):
+        norm = devshim.replicate(nn.BatchNorm1d(2, momentum=1))
+        weight = devshim.to_device(torch.tensor(rank)) if on_device else rank
+        devshim.backward(norm(own_data(2, 2) * [math.nan, 1][rank]).mean(), weight=weight)
+        return norm.running_mean.tolist()
+
+    assert ranks.run(work) == [[11, 12]] * 2
+
+
+@on("cpu2")
+@pytest.mark.parametrize("size", [4, 800_000])
+def test_gradients_that_overlap_or_are_expanded_are_summed_once(ranks, size):
+    def work(rank):
+        parameters = [nn.Parameter(torch.zeros(size)) for _ in range(5)]
+        shared, flat = torch.full((size + 1,), rank + 1.0), torch.full((2 * size,), rank + 1.0)
+        grads = [shared[1:], shared[:-1], torch.tensor(rank + 1.0).expand(size), *flat.chunk(2)]
+        for parameter, grad in zip(parameters, grads):
+            parameter.grad = grad
+        devshim.reduce_gradients(parameters, "sum")
+        return torch.cat([flat, *(parameter.grad for parameter in parameters)]).unique().tolist()
+
+    assert ranks.run(work) == [[3], [3]]
+
+
+def test_a_pass_without_gradients_does_not_spoil_the_next_in_one_autocast_block():
+    model = nn.Linear(2, 1)
+    with devshim.autocast():
+        with torch.no_grad():
+            model(torch.ones(2))
+        devshim.backward(model(torch.ones(2)).mean())
+    assert model.weight.grad.tolist() == [[1, 1]]
