@@ -1,6 +1,5 @@
 """`backward`: checks its arguments, and does all that one rank needs. `backward_pass.py` has the rest."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -23,11 +22,6 @@ class _Default(str):
 
 
 _MEAN = _Default("mean")
-
-
-@dataclasses.dataclass
-class _SummedLossCheck:
-    has_warned: bool = False
 
 
 def backward(loss: torch.Tensor, op: str = _MEAN, *, weight: Weight = None, sync: bool = True, **kwargs: Any) -> None:
@@ -62,7 +56,7 @@ def backward(loss: torch.Tensor, op: str = _MEAN, *, weight: Weight = None, sync
     if op is not _MEAN or weight is not None:
         op = check_choice(op, ("mean", "sum"), "op")
         weight = _check_weight(weight, op)
-    elif not context.state(_SummedLossCheck).has_warned and is_plain_sum(loss):
+    elif context.will_warn("summed loss") and is_plain_sum(loss):
         _warn_about_summed_loss(context)
     note_training_call()
     if TOOL_HOOKS.on_reduction:
@@ -85,7 +79,6 @@ def _check_weight(weight: Any, op: str) -> Weight:
 
 
 def _warn_about_summed_loss(context: RankContext) -> None:
-    context.state(_SummedLossCheck).has_warned = True
     context.warn_once(
         "summed loss",
         "This loss ends in a sum, but backward() takes it for a mean over samples, so its gradient would shrink with "

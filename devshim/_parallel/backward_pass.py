@@ -76,6 +76,7 @@ class BackwardPass:
         self._reducer.take_deferred = self._store.take_deferred
         self._awaited = set(self._nodes)  # The parameters whose turn with the reducer is still to come.
         self._given: set[int] = set()  # Those that had a gradient when it came.
+        self._reduced: dict[int, torch.Tensor] = {}  # Those that had one on any rank.
 
     def _sort_leaves(self) -> None:
         graph = self._graph
@@ -186,7 +187,7 @@ class BackwardPass:
         if self._sync:
             context.state(DriftSchedule).num_reductions += 1
         if self._is_check_step:
-            check_for_drift(context, _NAME)
+            check_for_drift(context, _NAME, list(self._reduced.values()))
 
     def _prepare(self, hooks: contextlib.ExitStack) -> Factor:
         """Agree or start to, and set the hooks for the pass. Return what to multiply the loss by."""
@@ -290,12 +291,11 @@ class BackwardPass:
             results = {index: grad for index, grad in results.items() if given >> index & 1}
             more = self._reduce_leftovers(leftovers)
         self._store.restore(self._parameters)
-        self._registry.deferred.clear()
-        reduced_ids = self._context.state(Optimizers).reduced_ids
         for index, grad in (*results.items(), *more.items()):
-            parameter = self._find(index)
-            self._store.accumulate(parameter, grad)
-            reduced_ids.add(id(parameter))
+            self._reduced[index] = self._find(index)
+            self._store.accumulate(self._reduced[index], grad)
+        self._registry.deferred.clear()
+        self._context.state(Optimizers).reduced_ids.update(map(id, self._reduced.values()))
 
     def _reduce_leftovers(self, grads: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
         """Reduce the gradients that the graph didn't show, and the sparse ones."""

@@ -35,9 +35,9 @@ def warn_about_learning_rates(context: RankContext, agreement: Agreement) -> Non
         )
 
 
-def check_for_drift(context: RankContext, name: str) -> None:
+def check_for_drift(context: RankContext, name: str, just_reduced: list[torch.Tensor]) -> None:
     """All ranks call this together. It waits for the device. `name` is the public call's."""
-    parameters = _trained_parameters(context)
+    parameters = _trained_parameters(context, just_reduced)
     sums = dict(zip(parameters, checksums(context, list(parameters.values()))))
     keys = context.channel.all_reduce(Call(f"{name}, to compare the replicas"), sums, _differing_keys)
     if not keys or context.rank != 0:
@@ -59,14 +59,15 @@ def check_for_drift(context: RankContext, name: str) -> None:
     context.warn_once("drift", f"The replicas have drifted apart: the ranks differ in {subject}{others}. {cause}")
 
 
-def _trained_parameters(context: RankContext) -> dict[_Key, torch.Tensor]:
-    """The replicated ones count before any optimizer has stepped, which is when it becomes known."""
-    parameters: dict[_Key, torch.Tensor] = dict(context.state(Registry).parameters().items())
-    known_ids = set(map(id, parameters.values()))
+def _trained_parameters(context: RankContext, just_reduced: list[torch.Tensor]) -> dict[_Key, torch.Tensor]:
+    """An optimizer becomes known only at its first step, so the parameters that were just reduced count too."""
+    registry = context.state(Registry)
+    indices = registry.indices_of(just_reduced)
+    parameters: dict[_Key, torch.Tensor] = {i: p for i, p in zip(indices, just_reduced) if i is not None}
     for optimizer, key in context.state(Optimizers).keys.items():
-        for position, parameter in enumerate(parameters_of(optimizer)):
-            if id(parameter) not in known_ids:
-                parameters[key, position] = parameter
+        trained = parameters_of(optimizer)
+        for position, (parameter, index) in enumerate(zip(trained, registry.indices_of(trained))):
+            parameters[(key, position) if index is None else index] = parameter
     return {key: parameter for key, parameter in parameters.items() if _is_comparable(parameter)}
 
 

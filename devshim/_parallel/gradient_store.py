@@ -42,12 +42,12 @@ class GradientStore:
     def defer(self, index: int, parameter: torch.Tensor, grad: torch.Tensor) -> None:
         if index not in self._registry.deferred and not self._is_rank_0:
             parameter.grad = None
-        self._registry.deferred.add(index)
+        self._registry.deferred[index] = parameter
         self.accumulate(parameter, grad)
 
     def deferred_gradients(self) -> dict[int, torch.Tensor]:
-        parameters = {index: self._registry.find(index) for index in self._registry.deferred}
-        return {index: p.grad for index, p in parameters.items() if p is not None and p.grad is not None}
+        deferred = self._registry.deferred.items()
+        return {index: parameter.grad for index, parameter in deferred if parameter.grad is not None}
 
     def take_deferred(self, index: int) -> torch.Tensor | None:
         """Remove and return this rank's part of a gradient that is deferred on any rank."""

@@ -100,7 +100,7 @@ def _reduce_on_ranks(context: RankContext, model: Any, op: str, weight: Weight) 
     warn_about_learning_rates(context, agreement)
     schedule.num_reductions += 1
     if is_check_step:
-        check_for_drift(context, _NAME)
+        check_for_drift(context, _NAME, parameters)
     if op == "sum":
         guard = context.state(RepeatedSumGuard)
         guard.check(context, parameters)
@@ -110,7 +110,7 @@ def _reduce_on_ranks(context: RankContext, model: Any, op: str, weight: Weight) 
 
 
 def _refuse_deferred(registry: Registry, parameters: list[torch.Tensor]) -> None:
-    if registry.deferred and not registry.deferred.isdisjoint(registry.indices_of(parameters)):
+    if registry.deferred and not registry.deferred.keys().isdisjoint(registry.indices_of(parameters)):
         raise DevshimError(
             "These gradients come from backward(sync=False), which reduce_gradients() can't complete. Leave out "
             "sync=False in the last backward() instead."

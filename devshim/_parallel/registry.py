@@ -6,6 +6,7 @@ rank. A set of parameters travels as a mask: an integer with the bit of each ind
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -44,18 +45,33 @@ def indices_in(mask: int) -> list[int]:
     return indices
 
 
-class _Slot(NamedTuple):
-    """Where a parameter is found. A weak reference to a module's parameter would break `torch.utils.swap_tensors`."""
+class _Slot:
+    """Where a parameter is found: in its module if it has one, so that it can be replaced there.
 
-    name: str  # As messages show it.
-    owner: "weakref.ref[nn.Module] | weakref.ref[torch.Tensor]"
-    attribute: str | None  # None if the owner is the parameter itself.
+    A weak reference to a parameter breaks `torch.utils.swap_tensors`, so one is taken only if there is no module.
+    """
 
-    def find(self) -> torch.Tensor | None:
-        owner = self.owner()
-        if self.attribute is None or owner is None:
-            return owner  # type: ignore[return-value]
-        return compat.own_parameters(owner).get(self.attribute)  # type: ignore[arg-type]
+    def __init__(self, name: str, parameter: torch.Tensor, module: nn.Module | None = None, key: str = "") -> None:
+        self.name = name  # As messages show it.
+        self.find: Callable[[], torch.Tensor | None]
+        self._is_in_module = module is not None
+        if module is None:
+            self.find = weakref.ref(parameter)
+        else:
+            self.find = functools.partial(compat.own_parameters(module).get, key)
+            self._module = weakref.ref(module, self._outlive_module)
+
+    def is_alive(self) -> bool:
+        return self._is_in_module or self.find() is not None
+
+    def _outlive_module(self, _: object) -> None:
+        parameter = self.find()
+        self.find = _nothing if parameter is None else weakref.ref(parameter)
+        self._is_in_module = False
+
+
+def _nothing() -> None:
+    return None
 
 
 class ShardedModel(NamedTuple):
@@ -67,8 +83,9 @@ class ShardedModel(NamedTuple):
 class Registry:
     """One rank's replicated parameters and modules, and its sharded models."""
 
-    # The parameters whose `.grad` holds this rank's part only, after `backward(sync=False)`.
-    deferred: set[int] = dataclasses.field(default_factory=set)
+    # The parameters whose `.grad` holds this rank's part only, after `backward(sync=False)`. They are kept alive until
+    # it is reduced, since each rank's garbage collector would free them at another time.
+    deferred: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
     sharded: "weakref.WeakKeyDictionary[nn.Module, ShardedModel]" = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary
     )
@@ -87,7 +104,7 @@ class Registry:
         for path, module in model.named_modules(prefix=type(model).__name__):
             for attribute, parameter in compat.own_parameters(module).items():
                 if parameter is not None:
-                    self._add(parameter, _Slot(f"{path}.{attribute}", weakref.ref(module), attribute))
+                    self._add(parameter, _Slot(f"{path}.{attribute}", parameter, module, attribute))
 
     def add_buffers_of(self, model: nn.Module) -> None:
         known_modules = {id(module) for _, module in self.modules()}
@@ -99,7 +116,7 @@ class Registry:
     def add_parameters(self, parameters: Iterable[torch.Tensor]) -> None:
         self._refresh()
         for parameter in parameters:
-            self._add(parameter, _Slot(describe_parameter(parameter), weakref.ref(parameter), None))
+            self._add(parameter, _Slot(describe_parameter(parameter), parameter))
 
     def _add(self, parameter: torch.Tensor, slot: _Slot) -> None:
         if id(parameter) not in self._index_by_id:
@@ -108,7 +125,7 @@ class Registry:
             self._num_slots += 1
 
     def _refresh(self) -> None:
-        self._slots = {index: slot for index, slot in self._slots.items() if slot.owner() is not None}
+        self._slots = {index: slot for index, slot in self._slots.items() if slot.is_alive()}
         self._modules = {number: module for number, module in self._modules.items() if module() is not None}
         self._index_by_id = {}
         for index, slot in self._slots.items():
@@ -135,7 +152,8 @@ class Registry:
         return indices
 
     def find(self, index: int) -> torch.Tensor | None:
-        return self._slots[index].find() if index in self._slots else None
+        parameter = self._slots[index].find() if index in self._slots else None
+        return self.deferred.get(index) if parameter is None else parameter
 
     def name_of(self, index: int) -> str:
         return self._slots[index].name

@@ -33,6 +33,7 @@ def train(model, extra_parameters=(), steps=4, after_step=lambda optimizer, loss
 def warnings_of(ranks, program):
     def work(rank):
         devshim.seed(0)
+        gc.collect()  # An earlier test's optimizer may hold a model that has drifted.
         with recorded_warnings() as messages:
             program()
         return messages
@@ -119,7 +120,7 @@ def test_drift_is_noticed_without_replicate_and_backward():
         return messages
 
     [[message], []] = World("cpu", 2).spawn(work)
-    assert "model.weight" in message
+    assert "net.weight" in message
     assert "never went through devshim.replicate()" in message
 
 

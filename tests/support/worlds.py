@@ -18,6 +18,8 @@ from unittest import mock
 import pytest
 
 import devshim
+from devshim._runtime import current_context
+from devshim._runtime.current_batch import CurrentBatches
 from devshim._utils.pickling import dumps
 
 
@@ -70,6 +72,7 @@ def _serve(rank, address):
         tests.send(rank)
         while request := tests.recv_bytes():
             fn, args = pickle.loads(request)
+            current_context().states.pop(CurrentBatches, None)  # An earlier test's batch would weight this one's loss.
             try:
                 outcome = fn(rank, *args)
             except Exception as error:
@@ -118,7 +121,7 @@ class Ranks:
         errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
         if errors:
             self.is_open = len(errors) == self.size  # else the ranks may be out of step
-            raise AssertionError(errors[0].remote_traceback)
+            raise AssertionError("\n".join(dict.fromkeys(error.remote_traceback for error in errors)))
         return outcomes
 
     def errors(self, kind, fn, *args):
