@@ -1,4 +1,4 @@
-"""Gets a rank's lambdas and notebook classes to DataLoader workers that are not forked, as on macOS."""
+"""Gets the lambdas and classes that were made in a rank to DataLoader workers that are not forked, as on macOS."""
 
 import io
 import multiprocessing
@@ -6,12 +6,13 @@ import pickle
 import types
 from typing import Any
 
-import cloudpickle
 import torch
 
 from .._runtime import current_context
 from .._utils.arrays import is_array
+from .._utils.definitions import reduce_by_key
 from .._utils.log import log_and_ignore
+from .._utils.pickling import Pickler, is_found_by_name
 
 
 def settings_for_spawned_workers(data_loader: Any) -> dict[str, Any]:
@@ -35,14 +36,24 @@ class _PickledByValue:
         self._value = value
 
     def __reduce__(self) -> Any:
-        return pickle.loads, (cloudpickle.dumps(self._value),)
+        file = io.BytesIO()
+        _WorkerPickler(file, same_program=True).dump(self._value)
+        return pickle.loads, (file.getvalue(),)
+
+
+class _WorkerPickler(Pickler):
+    """Copies only what has neither a key nor a name. A worker couldn't send back an instance of a copied class."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = reduce_by_key(self, obj)
+        return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
 
 class _DefinitionFinder(pickle.Pickler):
     found_local_definition = False
 
     def persistent_id(self, obj: Any) -> int | None:
-        if isinstance(obj, type | types.FunctionType) and ("<" in obj.__qualname__ or obj.__module__ == "__main__"):
+        if isinstance(obj, type | types.FunctionType) and not is_found_by_name(obj):
             self.found_local_definition = True
             return 0
         return 0 if torch.is_tensor(obj) or is_array(obj) else None  # Their data needn't be copied for this.

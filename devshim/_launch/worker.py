@@ -21,10 +21,10 @@ from .._runtime.control import CoordinatorChannel
 from .._runtime.hooks import BackgroundWork
 from .._runtime.signals import StoppedBySignal, prepare_spawned_process
 from .._utils import compat
+from .._utils.definitions import share_with_data_loader_workers
 from .._utils.log import log_and_ignore
 from .._utils.pickling import explain_pickling_errors
 from .debugger import install_debugger
-from .definitions import share_with_data_loader_workers
 from .failure import Failure
 from .job import dumps_for_caller, load_job
 from .messages import (

@@ -73,7 +73,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Reduce a function or a class. `NotImplemented` makes pickle send its name."""
         if compat.is_rebuilder_for_newer_dtypes(definition):
             return functools.partial, (compat.rebuild_tensor_of_newer_dtype,)
-        if self._same_program and _is_found_by_name(definition):
+        if self._same_program and is_found_by_name(definition):
             return NotImplemented
         if compat.is_lru_cached(definition) or getattr(definition, "__code__", None) is _SINGLEDISPATCH_CODE:
             reduced = _reduce_functools_wrapper(definition)
@@ -120,7 +120,7 @@ def is_module_pickled_by_value(module_name: str) -> bool:
     return module_name == "__main__" or module_name in cloudpickle.list_registry_pickle_by_value()
 
 
-def _is_found_by_name(definition: Any) -> bool:
+def is_found_by_name(definition: Any) -> bool:
     owner: Any = sys.modules.get(definition.__module__)
     for name in getattr(definition, "__qualname__", "").split("."):
         owner = getattr(owner, name, None)
@@ -160,7 +160,7 @@ def _rebuild_storage(buffer: Any) -> torch.UntypedStorage:
 
 def _reduce_functools_wrapper(wrapper: Any) -> Any:
     """Reduce the result of `lru_cache` or `singledispatch`. A reader that can't import it wraps the function anew."""
-    if _is_found_by_name(wrapper) and not is_module_pickled_by_value(wrapper.__module__):
+    if is_found_by_name(wrapper) and not is_module_pickled_by_value(wrapper.__module__):
         return NotImplemented
     if compat.is_lru_cached(wrapper):
         return _rebuild_lru_cache, (wrapper.__wrapped__, wrapper.cache_parameters())

@@ -36,7 +36,8 @@ def test_workers_that_are_not_forked_get_the_scripts_classes(tmp_path):
             pass
 
         def work(rank):
-            options = {"num_workers": 1, "multiprocessing_context": "spawn", "collate_fn": Batch, "timeout": 100}
+            options = {"num_workers": 1, "multiprocessing_context": "spawn", "timeout": 60}
+            options["collate_fn"] = lambda samples: Batch(samples)
             return list(devshim.loader(torch.utils.data.DataLoader(Squares(), 4, **options)))
 
         print(devshim.spawn(work, backend="cpu"))

@@ -31,7 +31,7 @@ def test_a_process_starts_and_ends_as_python_would(tmp_path):
         compat.run_exit_handlers()
         os._exit(0)
     """
-    assert python("-b", script(tmp_path, text)).stdout.splitlines() == ["['-b'] chosen", "thread", "handler"]
+    assert python("-bB", script(tmp_path, text)).stdout.splitlines() == ["['-B', '-b'] chosen", "thread", "handler"]
 
 
 def test_a_module_that_is_being_imported(tmp_path, monkeypatch):

@@ -4,13 +4,14 @@ multiprocessing pickles a class by its importable name, which a copy may not hav
 key. A forked worker inherits the registry. A worker that is a new interpreter gets the copy along with its key.
 """
 
+import io
 import pickle
 from collections.abc import Iterable
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from .job import dumps_for_caller
+from .pickling import Pickler
 
 _definition_by_key: dict[int, Any] = {}
 _key_by_id: dict[int, int] = {}
@@ -24,15 +25,19 @@ def share_with_data_loader_workers(definitions: Iterable[Any]) -> None:
 def _register(key: int, definition: Any) -> None:
     _definition_by_key[key] = definition
     _key_by_id[id(definition)] = key
-    ForkingPickler.reducer_override = _reduce_by_key  # type: ignore[method-assign]
+    ForkingPickler.reducer_override = reduce_by_key  # type: ignore[method-assign]
 
 
-def _reduce_by_key(_: object, obj: Any, /) -> Any:
+def reduce_by_key(_: object, obj: Any, /) -> Any:
+    """A pickler's `reducer_override`, for the registered definitions."""
     if id(obj) not in _key_by_id:
         return NotImplemented
     is_starting_new_interpreter = get_spawning_popen() is not None
-    pickled_copy = dumps_for_caller(obj, []) if is_starting_new_interpreter else None
-    return _look_up, (_key_by_id[id(obj)], pickled_copy)
+    if not is_starting_new_interpreter:
+        return _look_up, (_key_by_id[id(obj)], None)
+    file = io.BytesIO()
+    Pickler(file, same_program=False).dump(obj)
+    return _look_up, (_key_by_id[id(obj)], file.getvalue())
 
 
 def _look_up(key: int, pickled_copy: bytes | None) -> Any:
