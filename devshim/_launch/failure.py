@@ -1,5 +1,6 @@
 """Brings a rank's exception to the caller as itself, with a short traceback that names the rank."""
 
+import ast
 import re
 import traceback
 from collections.abc import Callable
@@ -24,6 +25,7 @@ class Frame(NamedTuple):
     filename: str
     line_number: int
     function_name: str
+    first_line_number: int  # The function's. IPython finds its source by this.
 
 
 class Failure(NamedTuple):
@@ -163,7 +165,7 @@ def _message_of(error: BaseException) -> str:
 
 def _frames_of(error: BaseException) -> list[Frame]:
     return [
-        Frame(frame.f_code.co_filename, line_number or 1, frame.f_code.co_name)
+        Frame(frame.f_code.co_filename, line_number or 1, frame.f_code.co_name, frame.f_code.co_firstlineno)
         for frame, line_number in traceback.walk_tb(error.__traceback__)
         if not is_devshim_file(frame.f_code.co_filename)
     ]
@@ -171,13 +173,28 @@ def _frames_of(error: BaseException) -> list[Frame]:
 
 def _build_traceback(frames: list[Frame]) -> TracebackType | None:
     """Return real traceback objects, so that Python, IPython and pytest each show them in their own way."""
-    import tblib  # Only a failed launch needs it.
-
     chain = None
-    for filename, line_number, function_name in reversed(frames):
-        code = {"co_filename": filename, "co_name": function_name}
-        frame = {"f_globals": {}, "f_code": code, "f_lineno": line_number}
-        entry = tblib.Traceback.from_dict({"tb_frame": frame, "tb_lineno": line_number, "tb_next": None}).as_traceback()
-        # With no instruction offset, Python doesn't underline columns, which would be those of tblib's stand-in code.
-        chain = TracebackType(chain, entry.tb_frame, -1, line_number)
+    for frame in reversed(frames):
+        chain = _build_entry(frame, chain)
     return chain
+
+
+def _build_entry(frame: Frame, inner: TracebackType | None) -> TracebackType:
+    """Python makes a frame only by running code, so this runs a `raise` that claims to be at the rank's line.
+
+    It has no columns, or Python would underline them in the user's line. tblib's code has some, and hiding them
+    with an instruction offset of -1 sends IPython into an endless loop.
+    """
+    module = ast.parse("raise LookupError")
+    line = max(frame.line_number - frame.first_line_number, 0) + 1  # Lines are counted from the code's first.
+    for node in ast.walk(module):
+        vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
+    code = compile(module, frame.filename, "exec")
+    code = code.replace(co_name=frame.function_name, co_firstlineno=frame.first_line_number)
+    try:
+        exec(code, {})
+    except LookupError as error:
+        assert error.__traceback__ is not None
+        entry = error.__traceback__.tb_next
+    assert entry is not None
+    return TracebackType(inner, entry.tb_frame, entry.tb_lasti, frame.line_number)

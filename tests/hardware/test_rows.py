@@ -30,7 +30,7 @@ def test_a_run_that_dies_is_counted_and_a_missing_package_is_no_failure(tmp_path
         pytestmark = pytest.mark.cuda
 
         def test_passes(): pass
-        def test_lacks_a_package(): raise ModuleNotFoundError("No module named 'tblib'")
+        def test_lacks_a_package(): raise ModuleNotFoundError("No module named 'libcst'")
         @pytest.mark.cuda(gpus=2)
         def test_fails(): assert False
         def test_dies(): os._exit(1)
