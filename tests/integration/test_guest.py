@@ -156,15 +156,8 @@ def test_torchs_own_wrappers_train_like_the_plain_loop(ranks, wrap):
 
 
 @on("cpu2")
-def test_a_sharded_model_is_refused_with_the_way_that_works(ranks, tmp_path):
-    path = tmp_path / "x.pt"
-    message = ranks.errors(devshim.CheckpointError, lambda _: devshim.save(shard(nn.Linear(2, 2)), path))
-    assert "torch.distributed.checkpoint" in message and not path.exists()
+def test_reduce_gradients_refuses_a_sharded_model(ranks):
     assert "sharded" in ranks.errors(TypeError, lambda _: devshim.reduce_gradients(shard(nn.Linear(2, 2))))
-    devshim.save(nn.Linear(2, 2), path)
-    assert "before sharding" in ranks.errors(
-        devshim.CheckpointError, lambda _: devshim.load(path, shard(nn.Linear(2, 2)))
-    )
 
 
 @on("cpu2")

@@ -47,8 +47,8 @@ def test_formatters_and_caches():
 
 
 def test_the_global_generators():
-    generators = [getattr(module, name) for module, name in compat.global_generator_locations()]
-    assert generators == [random.shuffle.__self__, torch.default_generator, np.random.rand.__self__]
+    expected = [random.shuffle.__self__, torch.default_generator, np.random.rand.__self__]  # This imports np.random.
+    assert [getattr(module, name) for module, name in compat.global_generator_locations()] == expected
 
 
 def test_numpys_spare_normal_number():

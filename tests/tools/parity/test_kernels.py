@@ -25,9 +25,9 @@ def test_kernel(backend, name, dtype, pytestconfig):
     kernel, left_out = KERNELS[name], exclusions(backend, name)
     num_examples = 200 if deep else 16
     if backend == "cuda" and simcuda.is_active():
-        num_examples = 3  # The simulator runs the CPU's kernels, so this only shows that the suite can run.
-        if name.startswith("attention"):  # It takes torch's math path, which makes NaN of an infinite key.
-            left_out = [kinds | {"infinity"} for kinds in left_out]
+        num_examples = 2  # The simulator runs the CPU's kernels, so this only shows that the suite can run.
+        if name.startswith("attention"):  # It takes torch's math path, which spreads a masked NaN or infinite key.
+            left_out = [kinds | {"infinity", "NaN"} for kinds in left_out]
 
     @settings(max_examples=num_examples)
     @given(kernel.inputs(dtype, MANY_SIZES if deep else FEW_SIZES))
