@@ -77,7 +77,7 @@ def loader(
     if steps is not None:
         steps = check_int(steps, "steps", 1)
     if TOOL_HOOKS.on_loader:
-        TOOL_HOOKS.on_loader(data, per_rank)
+        TOOL_HOOKS.on_loader(data, per_rank, shard)
     return Batches(_Arguments(data, per_rank, shard, steps, padding))
 
 

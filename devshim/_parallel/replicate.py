@@ -11,6 +11,7 @@ from .._ops.buckets import plan_buckets
 from .._ops.to_device import to_device
 from .._runtime import Call, RankContext, current_context
 from .._runtime.exclusive import collective
+from .._runtime.hooks import TOOL_HOOKS
 from .._utils.tensors import overwrite
 from .batch_norm import synchronize_batch_norms
 from .drift import DriftSchedule
@@ -50,7 +51,7 @@ def replicate(model: Replicable, *, sync_batchnorm: bool = False) -> Replicable:
     else:
         _copy_from_rank_0(context, module, sync_batchnorm)
         _register(context, module, is_loose=module is not model)
-    if sync_batchnorm and context.outside_solo.world_size > 1:
+    if sync_batchnorm and (context.outside_solo.world_size > 1 or TOOL_HOOKS.marks_synchronized_layers):
         synchronize_batch_norms(module)
         context.state(Registry).has_synchronized_layers = True
     return model

@@ -51,14 +51,16 @@ class ToolHooks:
     max_steps_per_pass: int | None = None
     # Called with each batch that a loader or `split` gives to the loop.
     on_batch: Callable[[GivenBatch], None] | None = None
-    # Called with the `data` and `per_rank` of each new loader, before it looks at them.
-    on_loader: Callable[[Any, bool], None] | None = None
+    # Called with the `data`, `per_rank` and `shard` of each new loader, before it looks at them.
+    on_loader: Callable[[Any, bool, bool | None], None] | None = None
     # Reads a batch's samples in place of the loader. It gets the dataset and the indices.
     read_samples: Callable[[Any, list[Any]], list[Any]] | None = None
     # On one rank too, a batch with fewer samples than this joins its neighbour.
     min_batch_size: int = 1
     # Called with the name, `op` and `weight` of each `backward` and `reduce_gradients`.
     on_reduction: Callable[[str, str, Any], None] | None = None
+    # On one rank too, `replicate(sync_batchnorm=True)` marks its layers.
+    marks_synchronized_layers: bool = False
     # Runs in place of `spawn`, with its `fn`, `args` and `sharded`.
     spawn: Callable[[Callable[..., Any], Sequence[Any], bool], list[Any]] | None = None
     # Gives the path that `save` and `load` use in place of the user's.

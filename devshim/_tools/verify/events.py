@@ -28,6 +28,12 @@ class Batch(NamedTuple):
     whole: list[Summary]  # What `split` was given.
 
 
+class OwnData(NamedTuple):
+    """A loader whose batches may be each rank's own."""
+
+    fingerprint: int | None  # That of the dataset, if this rank reads all of it.
+
+
 class Clipping(NamedTuple):
     line: str
     gradient_norms: list[float]  # Before clipping.
@@ -61,7 +67,9 @@ class Update(NamedTuple):
     # Only a natural run records the rest.
     optimizer_state: list[torch.Tensor]
     generators: int  # A hash of their states.
-    schedules: dict[str, list[float]] | None  # What each scheduler will do. It is recorded after a save or a start.
+    # These two are recorded only after a save or a start.
+    schedules: dict[str, list[float]] | None  # What each scheduler will do.
+    models: dict[str, list[int]] | None  # For each class, a hash of each instance's parameters.
 
 
 class Draws(NamedTuple):

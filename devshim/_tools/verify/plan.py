@@ -43,7 +43,6 @@ class RunPlan:
 
     calls_spawn: bool = False  # If so, only rank 0 runs the code around the `spawn`.
     updates_by_hand: bool = False
-    steers_batch_norm: bool = True
     constant_draws: dict[str, float] = dataclasses.field(default_factory=dict)  # By the draw's site.
 
     checkpoint_paths: frozenset[str] = frozenset()  # The user's files of these names are hidden from the start.

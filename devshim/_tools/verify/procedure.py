@@ -29,7 +29,7 @@ from .steps import (
     Kind,
     find_first_difference,
     has_own_batches,
-    have_same_inputs,
+    have_same_data,
     share_sizes,
     takes_whole_batches,
 )
@@ -56,6 +56,7 @@ class Procedure:
         self._timeout = timeout
         self._report = Verification()
         self._control: Run | None = None
+        self._repetition: Run | None = None  # Of the natural run.
         self._is_reference_of_use = True  # For runs on several ranks.
         self._lines_reported: set[str] = set()
         self._warnings: dict[str, str] = {}  # Their findings, by the message.
@@ -161,7 +162,7 @@ class Procedure:
             return self._run("comparing", role=Role.FOLLOWER, backend=backend, nprocs=nprocs, **changes)
 
         run = follow()
-        if self._adapt_reference(run):
+        if self._enlarge_reference_batches(run):
             run = follow()
         difference = self._find_difference(run)
         # The reference's random numbers may have gone to the wrong samples.
@@ -173,16 +174,11 @@ class Procedure:
         self._report_on_follower(run, difference)
         return run
 
-    def _adapt_reference(self, run: Run) -> bool:
-        """Make the reference do what the program asks for on several ranks. Return whether it was run again."""
-        reference = self._reference
-        changes: dict[str, Any] = {}
-        if has_own_batches(run) and takes_whole_batches(run, reference) and not have_same_inputs(run):
-            changes["own_batch_factor"] = len(run.traces)
-        # The program synchronises batch normalisation itself, and that is the real thing on one rank too.
-        if reference.main.line_of(events.BATCH_NORM) and run.main.updates and not run.main.line_of(events.BATCH_NORM):
-            changes["steers_batch_norm"] = False
-        return bool(changes) and self._redo_reference("with the batches of all ranks", **changes)
+    def _enlarge_reference_batches(self, run: Run) -> bool:
+        """If the batch size is each rank's, give the reference all ranks' batches. Return whether it was run again."""
+        if has_own_batches(run) and takes_whole_batches(run, self._reference) and not have_same_data(run):
+            return self._redo_reference("with the batches of all ranks", own_batch_factor=len(run.traces))
+        return False
 
     def _get_control(self) -> Run:
         if self._control is None:
@@ -304,7 +300,7 @@ class Procedure:
         self._collect_warnings(resumed)
         num_saved = max(copy.updates_at_save[path] for path in loaded or [restart.path] if path in copy.updates_at_save)
         cause = compare_resumed(resumed, unbroken, num_saved)
-        if cause and not resumed.failure and compare_resumed(self._run("repeating", **natural), unbroken, 0):
+        if cause and not resumed.failure and not self._repeats_itself(unbroken, natural):
             self._skip("Resuming: two unbroken runs already differ. Seed every generator that the program uses.")
             return True
         add_once(self._report.compared, f"Resuming from {restart.describe()}, on {resumed.where}.")
@@ -312,6 +308,10 @@ class Procedure:
             step = unbroken.main.updates[num_saved - 1].step if num_saved else 0
             self._add_resume_finding(f"Resumed from {restart.describe()} after step {step}, on {resumed.where}", cause)
         return True
+
+    def _repeats_itself(self, unbroken: Run, natural: dict[str, Any]) -> bool:
+        self._repetition = self._repetition or self._run("repeating", **natural)
+        return compare_resumed(self._repetition, unbroken, 0) is None
 
     def _add_resume_finding(self, start: str, cause: str) -> None:
         cure = cause.rpartition(". ")[2]

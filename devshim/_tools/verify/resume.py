@@ -59,7 +59,8 @@ def compare_resumed(resumed: Run, unbroken: Run, num_updates_saved: int) -> str 
     ]
     for offset, pairs in enumerate(zip(*pairs_by_rank)):
         for (update, expected), whole in zip(pairs, unbroken.traces):
-            if cause := _compare_update(update, expected, whole.updates, num_updates_saved + offset):
+            cause = _compare_update(update, expected, whole.updates, num_updates_saved + offset)
+            if cause := cause or (_compare_models(update, expected) if offset == 0 else None):
                 return f"step {expected.step} ({update.line}) {cause}"
     if resumed.failure:
         return f"the program {resumed.failure}"
@@ -93,6 +94,18 @@ def _compare_update(update: Update, expected: Update, unbroken: Sequence[Update]
     if not causes and _differ(update.gradients, expected.gradients):
         causes.append(_explain_gradients(update, expected))
     return " It also ".join(causes) or None
+
+
+def _compare_models(update: Update, expected: Update) -> str | None:
+    for name, hashes in (update.models or {}).items():
+        expected_hashes = (expected.models or {}).get(name, hashes)
+        # A run that has gone on for longer may hold copies that are no longer in use.
+        if len(hashes) == len(expected_hashes) and hashes != expected_hashes:
+            return (
+                f"has other weights in a model of the class {name}, which it doesn't train. The checkpoint forgot "
+                "that model, such as an average of the weights: put it in the state, and save after it is updated."
+            )
+    return None
 
 
 def _differ(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:

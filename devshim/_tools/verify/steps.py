@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..._utils.text import counted
-from .events import DISTRIBUTED_SAMPLER, HIDDEN_DRAWS, OWN_GENERATOR, PLAIN_DATA_LOADER, Batch, Update
+from .events import DISTRIBUTED_SAMPLER, HIDDEN_DRAWS, OWN_GENERATOR, PLAIN_DATA_LOADER, Batch, OwnData, Update
 from .replicas import (
     compare_update_across_ranks,
     how_far,
@@ -131,9 +131,15 @@ def takes_whole_batches(run: Run, reference: Run) -> bool:
     return bool(sizes) and all(2 * ranks >= alone * (len(run.traces) + 1) for alone, ranks in sizes.values())
 
 
-def have_same_inputs(run: Run) -> bool:
+def _have_same_inputs(run: Run) -> bool:
     all_updates = zip(*(trace.updates for trace in run.traces))
     return all(are_same_samples(first.inputs, other.inputs) for first, *others in all_updates for other in others)
+
+
+def have_same_data(run: Run) -> bool:
+    """Whether the ranks train on the same batches, or each goes through the same whole datasets in its own order."""
+    first, *others = ([data.fingerprint for data in trace.all(OwnData)] for trace in run.traces)
+    return _have_same_inputs(run) or (bool(first) and None not in first and all(other == first for other in others))
 
 
 def _find_unsharded_data(run: Run, reference: Run) -> Difference | None:
@@ -146,7 +152,7 @@ def _find_unsharded_data(run: Run, reference: Run) -> Difference | None:
     is_sampled = any(site.startswith(_SAMPLING_DRAWS) and is_drawn_every_step(run, site) for site in sites)
     plain_line = run.main.line_of(PLAIN_DATA_LOADER)
     if has_own_batches(run):
-        if not have_same_inputs(run):
+        if not have_same_data(run):
             return _own_data(run)
         sentence = (
             f"{start} The loader is told that each rank has data of its own, but all have the same samples. Leave out "
@@ -164,7 +170,7 @@ def _find_unsharded_data(run: Run, reference: Run) -> Difference | None:
             f"{start} Every rank draws a whole batch of its own with {index_sites[-1]}, so a step has "
             f"{len(run.traces)} times the samples that it has on one rank. Pass each batch through devshim.split."
         )
-    elif have_same_inputs(run):
+    elif _have_same_inputs(run):
         sentence = (
             f"{start} Every rank trains on the same samples, so more ranks only repeat the work. Pass each batch "
             "through devshim.split, or loop over devshim.loader(data_loader)."

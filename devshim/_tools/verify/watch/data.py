@@ -7,15 +7,32 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from ...._data.same_data import checksum_fields
 from ...._runtime.hooks import TOOL_HOOKS, GivenBatch
 from ...._utils import compat, pytree
 from ...._utils.arrays import get_numpy
 from ...._utils.frames import is_devshim_file, user_line
+from ...._utils.log import log_and_ignore
 from ...._utils.rng import ForkedRNG, derive_seed
-from ..events import AUGMENTATION, CUT_PASS, DISTRIBUTED_SAMPLER, LOADER, OWN_GENERATOR, PLAIN_DATA_LOADER, Batch
+from ..events import (
+    AUGMENTATION,
+    CUT_PASS,
+    DISTRIBUTED_SAMPLER,
+    LOADER,
+    OWN_GENERATOR,
+    PLAIN_DATA_LOADER,
+    Batch,
+    OwnData,
+)
 from .draws import DrawSteering
 from .journal import Journal
 
@@ -73,14 +90,25 @@ class DataWatcher:
         elif torch.is_grad_enabled():
             self._journal.observe(PLAIN_DATA_LOADER)
 
-    def _adapt_data_loader(self, data: Any, per_rank: bool) -> None:
+    def _adapt_data_loader(self, data: Any, per_rank: bool, shard: bool | None) -> None:
         self._journal.observe(LOADER)
+        if per_rank or not _reads_whole_dataset(data):
+            self._journal.write(OwnData(None))
+        elif shard is False:
+            self._journal.write(OwnData(self._fingerprint(data.dataset)))
         if not isinstance(data, DataLoader):
             return
         if per_rank or _has_distributed_sampler(data):
             self._enlarge_batches(data)
         if TOOL_HOOKS.read_samples and not isinstance(data.dataset, IterableDataset):
             vars(data).update(num_workers=0, prefetch_factor=None, persistent_workers=False, timeout=0)
+
+    def _fingerprint(self, dataset: Any) -> int | None:
+        with log_and_ignore("read a few samples, whose errors the loop will meet itself", Exception):
+            size = len(dataset)
+            with self._draws.paused(), self._rng.reseeded(0):
+                return derive_seed(size, checksum_fields([dataset[index] for index in (0, size // 2, size - 1)]))
+        return None
 
     def _enlarge_batches(self, data_loader: Any) -> None:
         if isinstance(data_loader.batch_sampler, BatchSampler) and data_loader not in self._enlarged:
@@ -89,15 +117,12 @@ class DataWatcher:
 
     def _read_samples(self, dataset: Any, indices: list[Any]) -> Any:
         """Read each sample under a seed of its own, so that its augmentation doesn't depend on its neighbours."""
-        self._draws.is_paused = True
-        try:
+        with self._draws.paused():
             if id(dataset) not in self._reads_whole_batches:
                 self._inspect(dataset, indices[0])
             if self._reads_whole_batches[id(dataset)]:
                 return dataset.__getitems__(indices)
             return [self._read_sample(dataset, index) for index in indices]
-        finally:
-            self._draws.is_paused = False
 
     def _read_sample(self, dataset: Any, index: Any) -> Any:
         key = index.tolist() if hasattr(index, "tolist") else index
@@ -123,6 +148,12 @@ class DataWatcher:
 def _generator_states() -> object:
     numpy = get_numpy()
     return random.getstate(), torch.get_rng_state().tolist(), numpy and numpy.random.get_state()[2]
+
+
+def _reads_whole_dataset(data: Any) -> bool:
+    if not isinstance(data, DataLoader) or type(data.batch_sampler) is not BatchSampler:
+        return False
+    return type(data.batch_sampler.sampler) in (RandomSampler, SequentialSampler)
 
 
 def _has_distributed_sampler(data_loader: Any) -> bool:

@@ -7,12 +7,13 @@ stay each rank's own, so that a missing `replicate` still shows. Every draw is m
 Where the reference's values don't fit, the site is reported as doubtful, and a later run may give it a constant.
 """
 
+import contextlib
 import functools
 import inspect
 import os
 import traceback
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -62,12 +63,20 @@ class DrawSteering:
         # Activation checkpointing draws again in the backward pass, from the generator's earlier state.
         self._places_by_state: dict[tuple[str, int], Place] = {}
         self.is_in_backward = False
-        self.is_paused = False
+        self._is_paused = False
 
     def install_in_numpy(self) -> None:
         if (numpy := get_numpy()) is not None:
             for name in _NUMPY_DRAWS:
                 setattr(numpy.random, name, self._steered_numpy_function(name, getattr(numpy.random, name)))
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
 
     def flush(self) -> None:
         for draws in self._this_step.values():
@@ -123,7 +132,7 @@ class DrawSteering:
 
     def _should_pass(self) -> bool:
         """What devshim itself draws, or has a sampler draw, is the same in every run already."""
-        if self.is_paused or not self._journal.is_recording:
+        if self._is_paused or not self._journal.is_recording:
             return True
         filenames = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
         callers = [

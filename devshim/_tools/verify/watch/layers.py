@@ -1,10 +1,15 @@
 """Makes layers treat a sample the same, whichever other samples are on its rank."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from ...._parallel.batch_norm import is_synchronized
+from ...._runtime.hooks import TOOL_HOOKS
 from ...._utils.frames import user_line
 from ..events import BATCH_NORM, DROPOUT
 from .journal import Journal
@@ -25,10 +30,22 @@ class LayerSteering:
         self._tape = tape
         # By layer, for activation checkpointing, which runs a layer again in the backward pass.
         self._last_statistics: dict[int, tuple[torch.Tensor, torch.Tensor, int]] = {}
+        self._is_in_synchronized_layer = False
+
+    def install(self) -> None:
+        """A layer with `sync_batchnorm=True` is left alone, since it claims to equal one rank's by itself."""
+
+        def note_layer(module: nn.Module, *_: object, has_ended: bool = False) -> None:
+            if is_synchronized(module):
+                self._is_in_synchronized_layer = not has_ended
+
+        TOOL_HOOKS.marks_synchronized_layers = True
+        register_module_forward_pre_hook(note_layer)
+        register_module_forward_hook(functools.partial(note_layer, has_ended=True), always_call=True)
 
     def call(self, name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], in_backward: bool) -> Any:
         """Stand in for a call of one of `LAYERS`."""
-        if func is torch.nn.functional.batch_norm and kwargs["training"] and self._journal.plan.steers_batch_norm:
+        if func is torch.nn.functional.batch_norm and kwargs["training"] and not self._is_in_synchronized_layer:
             return self._batch_norm(*args, **kwargs, in_backward=in_backward)
         if name in _DROPOUTS:
             args, kwargs = self._without_dropout(args, kwargs, 1, "p")

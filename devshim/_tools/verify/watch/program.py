@@ -56,7 +56,11 @@ def watch_program(rank: int, plan: RunPlan, fn: Callable[..., Any], args: Sequen
         arguments = (journal, threading.get_ident(), plan.seconds_without_progress)
         threading.Thread(target=_end_if_stuck, args=arguments, daemon=True).start()
 
-    mode = VerifyMode(journal, updates, draws, None if tape is None else LayerSteering(journal, tape))
+    layers = None if tape is None else LayerSteering(journal, tape)
+    if layers is not None:
+        layers.install()
+
+    mode = VerifyMode(journal, updates, draws, layers)
     was_stopped = False
     try:
         # Compiled code would hide its calls from the mode.

@@ -1,6 +1,7 @@
 """Records each update of the weights with all that led to it, and keeps a run's weights equal to the reference's."""
 
 import functools
+import gc
 import numbers
 import random
 import shutil
@@ -205,10 +206,10 @@ class UpdateWatcher:
         number = self._number_of(parameters)
         has_state = journal.is_natural and optimizer is not None
         with compat.disable_torch_function():
-            schedules = None
+            schedules = models = None
             if optimizer is not None and has_state and number not in self._optimizers_with_forecast:
                 self._optimizers_with_forecast.add(number)
-                schedules = forecast_schedules(optimizer)
+                schedules, models = forecast_schedules(optimizer), self._hash_all_models()
             update = Update(
                 step=journal.step,
                 line=user_line(),
@@ -225,6 +226,7 @@ class UpdateWatcher:
                 optimizer_state=self._sketch(_state_of(optimizer)) if optimizer and has_state else [],
                 generators=_hash_generators() if journal.is_natural else 0,
                 schedules=schedules,
+                models=models,
             )
         journal.write(update)
         self._forget_last_update()
@@ -232,6 +234,19 @@ class UpdateWatcher:
     def _sketch(self, tensors: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
         copies = iter(self._journal.download([tensor for tensor in tensors if tensor is not None]))
         return [sketch(None if tensor is None else next(copies)) for tensor in tensors]
+
+    def _hash_all_models(self) -> dict[str, list[int]]:
+        """Some change without an optimizer, and affect no gradient: an average of the weights, or the best so far."""
+        modules = [candidate for candidate in gc.get_objects() if issubclass(type(candidate), nn.Module)]
+        modules = [module for module in modules if vars(module)]  # A constructor may have failed.
+        parts = {id(child) for module in modules for child in module.children()}
+        hashes: dict[str, list[int]] = {}
+        for model in (module for module in modules if id(module) not in parts):
+            # Gathering a sharded parameter would need every rank to find the models in the same order.
+            weights = [p for p in model.parameters() if type(p) is nn.Parameter and not (p.is_meta or is_spread(p))]
+            sketches = [values.tolist() for values in self._sketch(weights)]
+            hashes.setdefault(type(model).__name__, []).append(derive_seed(sketches))
+        return {name: sorted(values) for name, values in hashes.items()}
 
     def _name(self, parameters: Sequence[torch.Tensor]) -> list[str]:
         names: dict[int, str] = {}

@@ -1,0 +1,434 @@
+"""Training programs for `verify`. Each is correct, unless its `fault` names the mistake to make."""
+
+import logging
+import os
+import random
+import sys
+import time
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
+
+import devshim
+
+
+def make_data(size=100):
+    generator = torch.Generator().manual_seed(size)
+    x = torch.randn(size, 6, generator=generator)
+    return x, (x[:, :3] + torch.randn(size, 3, generator=generator)).argmax(1)
+
+
+def make_model(*middle):
+    return nn.Sequential(nn.Linear(6, 8), *middle, nn.ReLU(), nn.Linear(8, 3))
+
+
+def make_batches(size=100, batch_size=16, **options):
+    return devshim.loader(DataLoader(TensorDataset(*make_data(size)), batch_size, shuffle=True), **options)
+
+
+@torch.no_grad()
+def evaluate(model, batches, on_all_ranks=True):
+    model.eval()
+    total = count = 0
+    for x, y in batches:
+        total += F.cross_entropy(model(x), y, reduction="sum").item()
+        count += len(y)
+    model.train()
+    if on_all_ranks:
+        total, count = devshim.reduce((total, count), "sum")
+    return total / count
+
+
+def classifier(rank, fault=None, batch_size=16):
+    devshim.seed(0)
+    model = make_model()
+    model = devshim.to_device(model) if fault == "not replicated" else devshim.replicate(model)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01 * (devshim.world_size() if fault == "scaled rate" else 1))
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=10)
+    batches = make_batches(batch_size=batch_size, shard=False if fault == "shard=False" else None)
+    if fault == "not sharded":
+        batches = DataLoader(TensorDataset(*make_data()), 16, shuffle=True)
+    test_batches = make_batches(33)  # Its last batch has fewer samples than there are ranks.
+    best, num_bad_epochs = float("inf"), 0
+    for epoch in range(100):
+        started_at = time.perf_counter()
+        for x, y in devshim.progress(batches):
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(x), y, reduction="sum" if fault == "summed loss" else "mean")
+            if fault in ("never reduced", "mean of means", "early clipping", "summed loss", "not replicated"):
+                loss.backward()
+                if fault == "early clipping":
+                    nn.utils.clip_grad_norm_(model.parameters(), 100.0)
+                if fault != "never reduced":
+                    devshim.reduce_gradients(model, weight=None if fault == "mean of means" else len(y))
+            else:
+                devshim.backward(loss)
+                nn.utils.clip_grad_norm_(model.parameters(), 0.3)
+            optimizer.step()
+        metric, local_metric = evaluate(model, test_batches), evaluate(model, test_batches, on_all_ranks=False)
+        seconds = time.perf_counter() - started_at
+        shown = local_metric if fault == "local metric" else metric
+        devshim.print(
+            f"epoch {epoch} on {devshim.world_size()}: loss {shown:.4f} [{seconds:.4f}] {1 / seconds:.0f} it/s"
+        )
+        plateau.step(local_metric if fault == "local scheduler" else metric)
+        watched = local_metric if fault == "patient early stop" else metric
+        if watched < best:
+            best, num_bad_epochs = watched, 0
+        else:
+            num_bad_epochs += 1
+        if num_bad_epochs > 20:
+            break
+        if fault == "early stop" and devshim.broadcast(abs(local_metric - metric) > 1e-4):
+            break
+        if fault == "one rank stops" and rank == 1:
+            break
+        if fault == "crash" and rank == 1:
+            raise KeyError("no such class")
+        while fault == "hang" and devshim.world_size() > 1:
+            time.sleep(1)
+
+
+class Augmented(Dataset):
+    def __init__(self):
+        self.x, self.y = make_data()
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, index):
+        import numpy as np
+
+        noise = torch.randn(6) + random.random() + float(np.random.rand()) + float(np.random.default_rng().normal())
+        return self.x[index] + 0.1 * noise, self.y[index]
+
+
+def noisy(rank, fault=None):
+    """Has every kind of randomness, batch normalisation, autocast, activation checkpointing and a log."""
+    import numpy as np
+
+    devshim.seed(0)
+    logging.basicConfig(level=logging.INFO)
+    model = devshim.replicate(make_model(nn.BatchNorm1d(8), nn.Dropout(0.3)))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+
+    def forward(x):
+        return model(x + 0.1 * torch.randn_like(x))
+
+    for _ in range(10):
+        for x, y in devshim.loader(DataLoader(Augmented(), 16, shuffle=True, num_workers=1)):
+            x = x + devshim.to_device(torch.tensor(np.random.normal(0, 0.1, x.shape), dtype=torch.float32))
+            with devshim.autocast():
+                loss = F.cross_entropy(checkpoint(forward, x, use_reentrant=False), y)
+            optimizer.zero_grad()
+            loss.backward()
+            devshim.reduce_gradients(model, weight=None if fault == "mean of means" else len(y))
+            optimizer.step()
+            shown = loss.item() if fault == "local metric" else devshim.reduce(loss.item(), weight=len(y))
+            logging.info("loss %.5f", shown)
+
+
+def mixup(rank):
+    import numpy as np
+
+    devshim.seed(0)
+    model = devshim.replicate(make_model())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    batches = make_batches()
+    for _ in range(10):
+        for x, y in batches:
+            share, order = np.random.beta(1, 1), torch.randperm(len(x))
+            logits = model(share * x + (1 - share) * x[order])
+            optimizer.zero_grad()
+            devshim.backward(share * F.cross_entropy(logits, y) + (1 - share) * F.cross_entropy(logits, y[order]))
+            optimizer.step()
+
+
+def gan(rank, fault=None):
+    devshim.seed(0)
+    generator = devshim.replicate(nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 6)))
+    critic = devshim.replicate(make_model(nn.BatchNorm1d(8)), sync_batchnorm=True)
+    generator_optimizer, critic_optimizer = (torch.optim.Adam(m.parameters(), 0.01) for m in (generator, critic))
+    fixed_noise = torch.randn(5, 4, device=devshim.device())
+    batches = make_batches()
+    for _ in range(10):
+        for x, _ in batches:
+            fake = generator(torch.randn(len(x), 4, device=x.device))
+            critic_optimizer.zero_grad()
+            devshim.backward(F.softplus(-critic(x)).mean())
+            devshim.backward(F.softplus(critic(fake.detach())).mean())
+            critic_optimizer.step()
+            generator_optimizer.zero_grad()
+            loss = F.softplus(-critic(fake)).mean()
+            loss.backward() if fault == "never reduced" else devshim.backward(loss)
+            generator_optimizer.step()
+        if devshim.is_main():
+            with torch.no_grad():
+                generator(fixed_noise)
+
+
+def accumulating(rank):
+    devshim.seed(0)
+    model = devshim.replicate(make_model())
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    batches = make_batches(240, 8)
+    state = {"model": model, "optimizer": optimizer, "batches": batches}
+    devshim.load("run.pt", into=state, missing_ok=True)
+    for _ in range(batches.epoch, 10):
+        for x, y in batches:
+            is_last = (batches.step + 1) % 5 == 0
+            devshim.backward(F.cross_entropy(model(x), y) / 5, sync=is_last)
+            if is_last:
+                optimizer.step()
+                optimizer.zero_grad()
+        devshim.save(state, "run.pt")
+
+
+def without_loader(rank, draw, fault=None):
+    """Draws random indices for each step, or an order for each epoch."""
+    devshim.seed(0)
+    all_x, all_y = make_data(48)
+    model = devshim.replicate(make_model())
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(20):
+        if draw == "randperm":
+            order = torch.randperm(48) if fault == "own order" else devshim.broadcast(torch.randperm(48))
+        for start in range(0, 48, 16):
+            indices = order[start : start + 16] if draw == "randperm" else torch.randint(48, (16,))
+            batch = all_x[indices], all_y[indices]
+            x, y = devshim.to_device(batch if fault == "not sharded" else devshim.split(batch))
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            devshim.reduce_gradients(model, weight=None if fault == "mean of means" else len(y))
+            optimizer.step()
+
+
+def by_hand(rank, fault=None):
+    devshim.seed(0)
+    weight = devshim.replicate(nn.Parameter(torch.randn(6, 3)))
+    for _ in range(100):
+        x, y = make_data(16) if fault == "not sharded" else devshim.split(make_data(16))
+        loss = F.cross_entropy(x @ weight, y)
+        loss.backward() if fault == "never reduced" else devshim.backward(loss)
+        weight.data.add_(weight.grad, alpha=-0.1)
+        weight.grad = None
+
+
+def tokens(rank, fault=None):
+    devshim.seed(0)
+    model = devshim.replicate(nn.ModuleList([nn.Embedding(9, 8), nn.GRU(8, 9, 2, batch_first=True, dropout=0.5)]))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    sentences = [torch.arange(1 + index % 3, 4 + index % 6) for index in range(80)]
+
+    def pad(batch):
+        return nn.utils.rnn.pad_sequence(batch, batch_first=True)
+
+    batches = devshim.loader(DataLoader(sentences, 8, shuffle=True, collate_fn=pad))
+    for _ in range(10):
+        for text in batches:
+            loss = F.cross_entropy(model[1](model[0](text[:, :-1]))[0].transpose(1, 2), text[:, 1:], ignore_index=0)
+            optimizer.zero_grad()
+            devshim.backward(loss, weight=None if fault == "mean of means" else (text[:, 1:] != 0).sum())
+            optimizer.step()
+
+
+def own_batches(rank, kind):
+    """The batch size is each rank's, so the answer depends on the number of ranks, as the program asks."""
+    devshim.seed(0)
+    model = devshim.replicate(make_model(nn.Dropout()))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    dataset = TensorDataset(*make_data(200 + (rank if kind == "own data" else 0)))
+    sampler = DistributedSampler(dataset, devshim.world_size(), rank) if kind == "DistributedSampler" else None
+    options = {"per_rank": {"per_rank": True}, "own data": {"shard": False}}.get(kind, {})
+    batches = devshim.loader(DataLoader(dataset, 8, sampler=sampler), **options)
+    for _ in range(10):
+        for x, y in batches:
+            optimizer.zero_grad()
+            devshim.backward(F.cross_entropy(model(x), y))
+            optimizer.step()
+
+
+def contrastive(rank, fault=None):
+    devshim.seed(0)
+    model = devshim.replicate(make_model())
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    batches = make_batches()
+    for _ in range(10):
+        for x, _ in batches:
+            views = torch.cat([x, x])
+            pair = model(views + 0.1 * torch.randn_like(views)).chunk(2)
+            first, second = pair if fault == "not gathered" else devshim.gather(pair)
+            optimizer.zero_grad()
+            devshim.backward(F.cross_entropy(first @ second.T, torch.arange(len(first), device=x.device)))
+            optimizer.step()
+
+
+def resumable(rank, fault=None):
+    rng = devshim.seed(0)
+    model = devshim.replicate(make_model(nn.Dropout()))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 30)
+    batches = make_batches()
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": batches, "generators": rng}
+    state.pop(fault, None)
+    if os.path.exists("run.pt"):
+        devshim.load("run.pt", into=state)
+    for _ in range(0 if fault == "repeated epochs" else batches.epoch, 3):
+        for x, y in batches:
+            optimizer.zero_grad()
+            devshim.backward(F.cross_entropy(model(x), y))
+            optimizer.step()
+            devshim.save(state, "run.pt", every=600)
+        scheduler.step()
+        devshim.save(state, "run.pt")
+
+
+def counting_steps(rank, first_step_offset):
+    """Saves the number of the step that it has just taken, so it must go on with the next."""
+    devshim.seed(0)
+    all_x, all_y = make_data(200)
+    model = devshim.replicate(make_model())
+    state = {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "step": -first_step_offset}
+    devshim.load("run.pt", into=state, missing_ok=True)
+    for step in range(state["step"] + first_step_offset, 25):
+        window = slice(8 * step, 8 * step + 8)
+        x, y = devshim.to_device(devshim.split((all_x[window], all_y[window])))
+        state["optimizer"].zero_grad()
+        devshim.backward(F.cross_entropy(model(x), y))
+        state["optimizer"].step()
+        devshim.save(state | {"step": step}, "run.pt")
+
+
+def sharded(rank, fault=None):
+    rng = devshim.seed(0)
+    model = devshim.shard(make_model(nn.Linear(8, 8), nn.Dropout()))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    batches = make_batches()
+    state = {"model": model, "optimizer": optimizer, "batches": batches, "rng": rng}
+    devshim.load("run.pt", into=state, missing_ok=True)
+    for _ in range(batches.epoch, 10):
+        for x, y in batches:
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(x), y)
+            loss.backward() if fault == "mean of means" else devshim.backward(loss)
+            optimizer.step()
+        devshim.save(state, "run.pt")
+
+
+def unseeded(rank):
+    model = devshim.replicate(make_model())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    x, y = make_data(16)
+    for _ in range(100):
+        optimizer.zero_grad()
+        share_x, share_y = devshim.split((x + random.SystemRandom().random(), y))
+        devshim.backward(F.cross_entropy(model(share_x), share_y))
+        optimizer.step()
+
+
+def no_step(rank):
+    print(evaluate(devshim.replicate(make_model()), make_batches()), file=sys.stderr)
+
+
+def with_elu(rank):
+    """XLA's gradient of `elu` is wrong."""
+    model = devshim.replicate(nn.Sequential(nn.Linear(6, 3), nn.ELU()))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x, y in make_batches():
+        optimizer.zero_grad()
+        devshim.backward(F.cross_entropy(model(x), y))
+        optimizer.step()
+
+
+def synchronised_batch_norm(rank):
+    devshim.seed(0)
+    model = devshim.replicate(make_model(nn.BatchNorm1d(8)), sync_batchnorm=True)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    batches, test_batches = make_batches(), make_batches(33)
+    for _ in range(10):
+        for x, y in batches:
+            optimizer.zero_grad()
+            devshim.backward(F.cross_entropy(model(x), y))
+            optimizer.step()
+        devshim.print(evaluate(model, test_batches))
+
+
+def gradient_penalty(rank):
+    """Its critic steps three times for each step of its generator."""
+    devshim.seed(0)
+    generator, critic = devshim.replicate(nn.Linear(4, 6)), devshim.replicate(make_model())
+    generator_optimizer, critic_optimizer = (torch.optim.RMSprop(m.parameters(), 0.01) for m in (generator, critic))
+    batches = make_batches()
+    for _ in range(10):
+        for x, _ in batches:
+            fake = generator(torch.randn(len(x), 4, device=x.device))
+            mixed = torch.lerp(x, fake.detach(), torch.rand(len(x), 1, device=x.device)).requires_grad_()
+            (slope,) = torch.autograd.grad(critic(mixed).sum(), mixed, create_graph=True)
+            critic.zero_grad()
+            devshim.backward(critic(fake.detach()).mean() - critic(x).mean() + (slope.norm(dim=1) - 1).square().mean())
+            critic_optimizer.step()
+            if batches.step % 3 == 2:
+                generator.zero_grad()
+                devshim.backward(-critic(fake).mean())
+                generator_optimizer.step()
+
+
+def diffusion(rank, fault=None):
+    """Draws a time and noise for each sample, drops whole paths, and keeps an average of its weights."""
+    rng = devshim.seed(0)
+    model = devshim.replicate(nn.Linear(6, 6))
+    average = torch.optim.swa_utils.AveragedModel(model)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    scaler = torch.amp.GradScaler(devshim.device().type)
+    batches = make_batches(steps=4)
+    state = {"model": model, "average": average, "optimizer": optimizer, "scaler": scaler, "data": batches, "rng": rng}
+    state.pop(fault, None)
+    devshim.load("run.pt", into=state, missing_ok=True)
+    for _ in range(batches.epoch, 10):
+        for x, _ in batches:
+            level, noise = torch.randint(1, 10, (len(x), 1), device=x.device) / 10, torch.randn_like(x)
+            is_kept = x.new_empty(len(x), 1).bernoulli_(0.8)
+            optimizer.zero_grad()
+            devshim.backward(scaler.scale(F.mse_loss(x + is_kept * model(x.lerp(noise, level)), noise)))
+            scaler.step(optimizer)
+            scaler.update()
+            average.update_parameters(model)
+            devshim.save(state, "run.pt", every=600, on_signal=True, wait=False)
+        devshim.print(f"{average.module.weight.norm():.5f}")
+
+
+def folds(rank):
+    """Trains a new compiled model in each fold, on weighted samples, with a closure."""
+    devshim.seed(0)
+    for _ in range(5):
+        model = torch.compile(devshim.replicate(make_model()), backend="eager")
+        optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=2)
+        sampler = torch.utils.data.WeightedRandomSampler(torch.arange(100.0), 64)
+        for x, y in devshim.loader(DataLoader(TensorDataset(*make_data()), 16, sampler=sampler)):
+
+            def closure(x=x, y=y, model=model):
+                model.zero_grad()
+                devshim.backward(loss := F.cross_entropy(model(x), y))
+                return devshim.reduce(loss.detach(), weight=len(y))
+
+            optimizer.step(closure)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter([(torch.tensor([index % 7, index % 11]), index % 3) for index in range(90)])
+
+
+def sparse_stream(rank):
+    devshim.seed(0)
+    model = devshim.replicate(nn.EmbeddingBag(11, 3, sparse=True))
+    optimizer = torch.optim.SparseAdam(model.parameters(), 0.01)
+    batches = devshim.loader(DataLoader(Stream(), 8), shard=True)
+    for _ in range(10):
+        for x, y in batches:
+            optimizer.zero_grad()
+            devshim.backward(F.cross_entropy(model(x), y))
+            optimizer.step()

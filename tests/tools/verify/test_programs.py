@@ -1,0 +1,68 @@
+"""`verify` says nothing about correct programs, and names each fault. benchmarks/verify_table.py runs more cases."""
+
+import re
+
+import pytest
+import torch
+
+import devshim
+
+from . import programs
+from .cases import CORRECT, CORRECT_IN_SUITE, FAULTY, FAULTY_IN_SUITE, verify_case
+
+pytestmark = pytest.mark.needs("numpy")
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", CORRECT_IN_SUITE)
+def test_a_correct_program_has_no_finding(name):
+    report = verify_case(CORRECT[name], steps=5, nprocs=CORRECT_IN_SUITE[name])
+    assert report.findings == []
+    assert report.ok
+    assert any(sentence.startswith("5 steps") for sentence in report.compared)
+    was_resumed = any(sentence.startswith("Resuming") for sentence in report.compared)
+    assert was_resumed == (name in ("resumable", "sharded", "accumulation"))
+
+
+@pytest.mark.parametrize("name", FAULTY_IN_SUITE)
+def test_a_fault_has_one_finding_with_its_cause(name):
+    case, pattern = FAULTY[name]
+    report = verify_case(case, steps=5, nprocs=FAULTY_IN_SUITE[name])
+    assert not report.ok
+    [finding] = report.findings
+    assert re.search(pattern, finding)
+
+
+def test_a_hang_is_a_finding_with_its_line():
+    report = devshim.verify(programs.classifier, ("hang",), steps=4, nprocs=2, backends=["cpu"], timeout=3)
+    [finding] = report.findings
+    assert re.search(r"After step 3 on 2 cpu ranks, the program hangs.*ranks 0, 1 at \S*programs.py:\d+", finding)
+
+
+def test_the_report_is_printed_and_the_caller_is_left_alone(capfd):
+    state = torch.get_rng_state()
+    report = devshim.verify(programs.by_hand, steps=2, nprocs=2, backends=["CPU"])
+    output, progress = capfd.readouterr()
+    assert output == f"{report}\n"
+    assert all(line.startswith("devshim verify: run ") for line in progress.splitlines())
+    assert any("hand-written" in sentence for sentence in report.not_compared)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.xla
+def test_a_program_with_noise_agrees_on_xla():
+    report = devshim.verify(programs.noisy, steps=3, nprocs=2)
+    assert report.findings == []
+    assert "3 steps and 3 printed numbers on 2 xla ranks." in report.compared
+
+
+@pytest.mark.xla
+def test_a_kernel_that_differs_on_xla_is_found():
+    [finding] = devshim.verify(programs.with_elu, steps=2, nprocs=1, backends=["xla"]).findings
+    assert re.search("Step 1 on 1 xla rank .* An operator gives another answer on xla", finding)
