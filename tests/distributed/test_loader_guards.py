@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader
 
 import devshim
 
-from support.loaders import Draws, build, flat, joined, read, recorded_warnings
+from support.loaders import Draws, build, flat, joined, read
+from support.recorded import recorded_warnings
 from support.worlds import World, on
 
 

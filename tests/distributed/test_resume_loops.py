@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 import devshim
 
-from support.loaders import recorded_warnings
+from support.recorded import recorded_warnings
 from support.worlds import on
 
 EPOCHS = 3

@@ -1,8 +1,6 @@
 """Datasets, samplers and helpers for the loader's tests."""
 
-import contextlib
 import random
-import warnings
 
 import numpy as np
 import torch
@@ -62,16 +60,6 @@ def build(kind, length, batch_size, drop_last=False, per_rank=False, workers=0):
         "batches": lambda: list(DataLoader(range(length), **options)),
     }[kind]()
     return devshim.loader(data, per_rank=per_rank, shard=True if kind in ("stream", "batches") else None)
-
-
-@contextlib.contextmanager
-def recorded_warnings():
-    """Gives a list, which holds the messages of the block's warnings once it has ended."""
-    messages = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield messages
-    messages += [str(warning.message) for warning in caught if warning.category is devshim.DevshimWarning]
 
 
 def read(batches):

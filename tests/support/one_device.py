@@ -1,6 +1,10 @@
 """Runs one description of a step both as plain PyTorch on the whole batch, and through devshim on the ranks."""
 
+import contextlib
+import os
+
 import torch
+from torch.overrides import TorchFunctionMode
 
 import devshim
 
@@ -35,6 +39,18 @@ class Ranked:
         return devshim.to_device(devshim.split(value))
 
 
+class _OwnGenerator(TorchFunctionMode):
+    """Replica threads share torch's generator, so each makes its draws from one of its own."""
+
+    def __init__(self):
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __torch_function__(self, function, _, args=(), kwargs=None):
+        if function.__name__ in ("rand", "randn", "randint", "uniform_", "normal_", "kaiming_uniform_"):
+            kwargs = (kwargs or {}) | {"generator": self._generator}
+        return function(*args, **(kwargs or {}))
+
+
 def gradients(*models):
     return [parameter.grad for model in models for parameter in model.parameters()]
 
@@ -48,7 +64,8 @@ def assert_equals_one_device(ranks, case, *args, tolerance=1e-5):
 
     def work(_):
         torch.manual_seed(0)
-        with recorded_warnings() as messages:
+        is_thread = "CPU_NUM_DEVICES" in os.environ
+        with recorded_warnings() as messages, _OwnGenerator() if is_thread else contextlib.nullcontext():
             results = _on_cpu(case(Ranked, *args))
         return results, messages
 
