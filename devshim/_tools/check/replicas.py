@@ -47,7 +47,7 @@ def find_drift(checksums_by_rank: Sequence[dict[str, int]]) -> list[str]:
         if len({checksums[name] for checksums in checksums_by_rank if name in checksums}) > 1:
             return [
                 f"The replicas have drifted apart: {name} differs between ranks. "
-                "Start with devshim.replicate(model), and call devshim.reduce_gradients(model) after backward()."
+                "Start with devshim.replicate(model), and call devshim.backward(loss) in place of loss.backward()."
             ]
     return []
 
