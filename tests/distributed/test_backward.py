@@ -11,12 +11,21 @@ from torch.utils.checkpoint import checkpoint
 import devshim
 
 from support.one_device import Plain, assert_equals_one_device, gradients
-from support.worlds import each_kind, on
+from support.worlds import each_kind, on, worlds
 
 several = on("cpu3 xla2 cuda3")
 eager = on("cpu3 cuda3")
 # The small model travels inline on the CPU. The large one has buckets, and a gradient that is reduced in place.
 both_sizes = pytest.mark.parametrize("width", [8, 768])
+# XLA compiles each shape anew, which takes seconds. So there, only `test_losses` has the large model too.
+several_in_both_sizes = pytest.mark.parametrize(
+    ("world", "width"),
+    [
+        pytest.param(*world.values, width, id=f"{width}-{world.id}", marks=world.marks)
+        for width, names in ((8, "cpu3 xla2 cuda3"), (768, "cpu3 cuda3"))
+        for world in worlds(names)
+    ],
+)
 
 
 def network(width=8, outputs=3):
@@ -119,8 +128,7 @@ def test_losses(ranks, case, width):
     assert_equals_one_device(ranks, case, width)
 
 
-@several
-@both_sizes
+@several_in_both_sizes
 @pytest.mark.parametrize(
     "case", [gan, contrastive, summed_contrastive, dice, experts, gradient_penalty, input_gradient]
 )
@@ -140,8 +148,7 @@ def test_a_world_that_agrees_through_rank_0(ranks, width):
     assert_equals_one_device(ranks, case)
 
 
-@several
-@both_sizes
+@several_in_both_sizes
 def test_a_rank_with_weight_0_adds_nothing_not_even_nan(ranks, width):
     num_kept = 7 - 7 // ranks.size
 
@@ -171,8 +178,7 @@ def test_gradients_are_zero_if_all_weights_are(ranks, on_device):
     assert ranks.run(work) == [[0, 0]] * ranks.size
 
 
-@several
-@both_sizes
+@several_in_both_sizes
 @pytest.mark.parametrize("sizes", [(7, 7, 7), (7, 4, 5)])
 @pytest.mark.parametrize("puts_off", ["none", "all but the last", "the middle"])
 def test_accumulation(ranks, width, sizes, puts_off):
@@ -230,8 +236,7 @@ def test_sparse_embeddings(ranks, sync):
     assert_equals_one_device(ranks, case)
 
 
-@several
-@both_sizes
+@several_in_both_sizes
 @pytest.mark.parametrize("use_reentrant", [True, False])
 def test_activation_checkpointing(ranks, width, use_reentrant):
     def case(api):

@@ -1,5 +1,6 @@
 """What keeps an accelerator from waiting for the host."""
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -9,19 +10,20 @@ import devshim
 from support.worlds import on
 
 
-def data():
-    return DataLoader(TensorDataset(*torch.arange(96.0).view(3, 32, 1)), 4)
+def data(**options):
+    return DataLoader(TensorDataset(*torch.arange(96.0).view(3, 32, 1)), 4, **options)
 
 
 @on("xla1")
-def test_a_batch_reaches_xla_in_one_transfer_ahead_of_its_step(ranks):
+@pytest.mark.parametrize(("workers", "transfers"), [(0, [1, 2, 3, 4, 5, 6, 7, 8]), (1, [2, 3, 4, 5, 6, 7, 8, 8])])
+def test_a_batch_reaches_xla_in_one_transfer_and_with_workers_ahead_of_its_step(ranks, workers, transfers):
     def work(_):
         from torch_xla.debug import metrics
 
         metrics.clear_all()
-        return [metrics.metric_data("TransferToDeviceTime")[0] for _ in devshim.loader(data())]
+        return [metrics.metric_data("TransferToDeviceTime")[0] for _ in devshim.loader(data(num_workers=workers))]
 
-    assert ranks.run(work) == [[2, 3, 4, 5, 6, 7, 8, 8]]
+    assert ranks.run(work) == [transfers]
 
 
 @on("xla1")
