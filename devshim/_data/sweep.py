@@ -10,6 +10,7 @@ import torch
 from .._runtime import Call, RankContext
 from .._runtime.control import ControlChannel, SingleRankChannel
 from .._runtime.control.messages import PEEKING
+from .._utils.rng import ForkedRNG
 from .indexed import IndexedReader
 from .padding import Padding
 from .plan import LocalBatch, SweepPlan
@@ -121,7 +122,8 @@ def _start_sweep(context: RankContext, source: DataSource, position: Position, a
 def _draw_like_data_loader(generator: torch.Generator | None) -> None:
     """A plain DataLoader draws one number for each pass. Doing so too keeps later draws, such as dropout's, equal."""
     device = "cpu" if generator is None else generator.device
-    torch.empty((), dtype=torch.int64, device=device).random_(generator=generator)
+    with ForkedRNG.lock:
+        torch.empty((), dtype=torch.int64, device=device).random_(generator=generator)
 
 
 def _plan_sweep(

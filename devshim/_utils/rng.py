@@ -45,7 +45,8 @@ class ForkedRNG:
         other_generators: More torch generators to fork, such as a DataLoader's own.
     """
 
-    _lock = threading.RLock()  # Replica threads share the global generators.
+    # Replica threads share the global generators. A draw made without this lock could come from another's stream.
+    lock = threading.RLock()
 
     def __init__(self, seed: int = 0, other_generators: Sequence[torch.Generator] = ()) -> None:
         self._next_seed: int | None = seed  # If set, the next block starts from this seed.
@@ -62,7 +63,7 @@ class ForkedRNG:
         return self
 
     def __enter__(self) -> None:
-        self._lock.acquire()
+        self.lock.acquire()
         self._outer_states = self._get_states()
         if self._numpy:
             self._numpy.swap_with_global()
@@ -80,7 +81,7 @@ class ForkedRNG:
         self._set_states(self._outer_states)
         if self._numpy:
             self._numpy.swap_with_global()
-        self._lock.release()
+        self.lock.release()
 
     def _get_states(self) -> _States:
         return _States(random.getstate(), [generator.get_state() for generator in self._torch_generators])

@@ -85,6 +85,24 @@ def test_the_loop_may_catch_a_datasets_error_and_go_on(workers):
     assert list(iterator) == [1]
 
 
+def test_a_pass_that_another_thread_starts_does_not_change_the_order():
+    """Replica threads all start their passes at the moment when rank 0 runs the sampler."""
+
+    def order(other_thread):
+        def sampler():
+            other_thread.start()
+            other_thread.join(0.2)
+            yield from torch.randperm(20).tolist()
+
+        generator = torch.Generator().manual_seed(0)
+        indices = samples(devshim.loader(DataLoader(range(20), 20, sampler=sampler(), generator=generator)))
+        other_thread.join()
+        return indices
+
+    other = devshim.loader(DataLoader(range(1)))
+    assert order(threading.Thread(target=list, args=(other,))) == order(threading.Thread())
+
+
 def test_a_pass_keeps_numpys_spare_normal():
     def draws(batches):
         np.random.seed(0)
