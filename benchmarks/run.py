@@ -6,6 +6,7 @@ import os
 
 import agreements
 import growth
+import large_models
 import launches
 import migration
 import sharding
@@ -14,7 +15,8 @@ import steps
 import checkpoints
 
 BENCHMARKS = [
-    *(steps.one_rank, steps.two_ranks, steps.metrics, steps.moving, steps.loading, steps.xla),
+    *(steps.one_rank, steps.two_ranks, steps.guards, large_models.slow_link, large_models.peak_memory),
+    *(steps.metrics, steps.moving, steps.loading, steps.xla),
     *(launches.importing, launches.spawning, checkpoints.files, growth.sizes, growth.worlds),
     agreements.agreements,
     *(checkpoints.background_saves, checkpoints.sharded_files),

@@ -8,6 +8,18 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import devshim
+from devshim._parallel import backward_pass, drift, optimizers
+from devshim._runtime.control import callers
+
+GUARDS = [
+    (owner, name, getattr(owner, name), stand_in)
+    for owner, name, stand_in in [
+        (backward_pass, "batch_details", lambda context: ()),
+        (drift.DriftSchedule, "is_next_a_check", lambda self: False),
+        (optimizers.Optimizers, "learning_rates", lambda self, read_devices: None),
+        (callers, "describe_caller", lambda: None),
+    ]
+]
 
 
 def network(width):
@@ -29,13 +41,13 @@ def stepper(model, batch, move, backward=torch.Tensor.backward, finish=None, opt
 
 
 def devshim_stepper(width, batch):
-    model = devshim.replicate(network(width))
+    return stepper(devshim.replicate(network(width)), batch, devshim.to_device, devshim.backward, devshim.mark_step)
 
-    def backward(loss):
-        loss.backward()
-        devshim.reduce_gradients(model, weight=32)
 
-    return stepper(model, batch, devshim.to_device, backward, devshim.mark_step)
+def set_guards(are_on):
+    """Switch the comparison of batches, learning rates, checksums and callers, which users can't."""
+    for owner, name, real, stand_in in GUARDS:
+        setattr(owner, name, real if are_on else stand_in)
 
 
 def peers(width, batch, size):
@@ -74,6 +86,15 @@ def time_steps(_, width, calls, rounds=21):
     return interleaved(contenders, calls, rounds, devshim.barrier)
 
 
+def time_guards(_):
+    step = devshim_stepper(64, (torch.randn(32, 64), torch.randint(10, (32,))))
+    contenders = {
+        "without the guards": lambda: (set_guards(False), step()),
+        "devshim": lambda: (set_guards(True), step()),
+    }
+    return interleaved(contenders, 20, 401, devshim.barrier)
+
+
 def time_metrics(_):
     metrics = {f"metric {n}": torch.rand(()) for n in range(10)}
     contenders = {
@@ -99,12 +120,16 @@ def time_xla(_):
 
 
 def one_rank():
-    report("a small step, 1 rank", devshim.spawn(time_steps, (64, 50, 201), backend="cpu")[0], 1.05)
+    report("a small step, 1 rank", devshim.spawn(time_steps, (64, 50, 201), backend="cpu")[0], 1.03)
 
 
 def two_ranks():
-    report("a small step, 2 ranks", devshim.spawn(time_steps, (64, 50), nprocs=2, backend="cpu")[0], 0.9)
-    report("a large step, 2 ranks", devshim.spawn(time_steps, (1024, 8, 41), nprocs=2, backend="cpu")[0], 1.05)
+    report("a small step, 2 ranks", devshim.spawn(time_steps, (64, 50), nprocs=2, backend="cpu")[0], 0.7)
+    report("a large step, 2 ranks", devshim.spawn(time_steps, (1024, 8, 41), nprocs=2, backend="cpu")[0], 1.0)
+
+
+def guards():
+    report("the guards in a small step, 2 ranks", devshim.spawn(time_guards, nprocs=2, backend="cpu")[0], 1.02)
 
 
 def metrics():
@@ -133,5 +158,5 @@ def loading():
 
 def xla():
     times, counts = devshim.spawn(time_xla, backend="xla")[0]
-    report("a steady XLA step, 1 rank", times, 1.05)
+    report("a steady XLA step, 1 rank", times, 1.03)
     print(f"| graphs compiled and graphs reused in 50 steps | | | {counts} |")

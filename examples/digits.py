@@ -32,8 +32,7 @@ def train(rank, train_set, test_set, epochs, checkpoint):
     for epoch in range(batches.epoch, epochs):
         for x, y in batches:
             optimizer.zero_grad()
-            F.cross_entropy(model(x), y).backward()
-            devshim.reduce_gradients(model, weight=len(y))
+            devshim.backward(F.cross_entropy(model(x), y))
             optimizer.step()
             devshim.mark_step()
             devshim.save(state, checkpoint, every=60)

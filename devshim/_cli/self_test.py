@@ -71,11 +71,11 @@ def check_training(rank: int, checkpoint: str, stop_after: int | None) -> None:
     batches = devshim.loader(DataLoader(dataset, batch_size))
     state = {"model": model, "optimizer": optimizer, "batches": batches, "rng": devshim.seed(0)}
     devshim.load(checkpoint, into=state, missing_ok=stop_after is not None)
-    _train(model, optimizer, itertools.islice(batches, stop_after), reduce_gradients=True)
+    _train(model, optimizer, itertools.islice(batches, stop_after), devshim.backward)
     devshim.save(state, checkpoint)
 
     plain_batches = itertools.islice(DataLoader(dataset, batch_size), stop_after)
-    _train(plain_model, _make_optimizer(plain_model), plain_batches, reduce_gradients=False)
+    _train(plain_model, _make_optimizer(plain_model), plain_batches, torch.Tensor.backward)
     weights = devshim.to_device(model.state_dict(), "cpu")
     torch.testing.assert_close(weights, plain_model.state_dict(), rtol=0, atol=_WEIGHT_TOLERANCE)
 
@@ -84,10 +84,10 @@ def _make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.5)
 
 
-def _train(model: nn.Module, optimizer: torch.optim.Optimizer, batches: Iterable[Any], reduce_gradients: bool) -> None:
+def _train(
+    model: nn.Module, optimizer: torch.optim.Optimizer, batches: Iterable[Any], backward: Callable[..., None]
+) -> None:
     for x, y in batches:
         optimizer.zero_grad()
-        nn.functional.mse_loss(model(x), y).backward()
-        if reduce_gradients:
-            devshim.reduce_gradients(model, weight=len(y))
+        backward(nn.functional.mse_loss(model(x), y))
         optimizer.step()

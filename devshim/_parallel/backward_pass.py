@@ -117,7 +117,7 @@ class BackwardPass:
     def _choose_weight(self, weight: Weight) -> tuple[Factor, float | None]:
         """Return this rank's weight, and its share if that is known without asking the other ranks."""
         context = self._context
-        fresh_batches = current_batches(context).take_fresh()
+        fresh_sizes = current_batches(context).take_fresh_sizes()
         if isinstance(weight, torch.Tensor):
             must_know_if_zero = self._graph.collectives or self._has_wrapped or self._registry.sharded
             if must_know_if_zero or not staging.stays_on_device(context, weight):
@@ -126,7 +126,7 @@ class BackwardPass:
             return weight, None
         if self._op == "sum":
             return 1.0, 1.0
-        own, total = default_weight(context, fresh_batches)
+        own, total = default_weight(context, fresh_sizes)
         return own, (own / total if own and total else None)
 
     def _describe_call(self) -> Call:
@@ -166,6 +166,12 @@ class BackwardPass:
         return parameter
 
     def run(self) -> None:
+        try:
+            self._run()
+        finally:
+            del self._reducer  # It refers back to this object, and the cycle would keep the gradients alive.
+
+    def _run(self) -> None:
         self._store.set_aside(self._parameters)
         try:
             with contextlib.ExitStack() as hooks:

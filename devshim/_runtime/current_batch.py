@@ -25,8 +25,8 @@ class CurrentBatches:
     by_source: dict[int, BatchInfo] = dataclasses.field(default_factory=dict)
     # The sources that have ended. Their batches count until any source gives another.
     ended_sources: list[int] = dataclasses.field(default_factory=list)
-    # The sources that have given a batch since the last backward pass.
-    fresh_sources: set[int] = dataclasses.field(default_factory=set)
+    # By source, the local and global sizes of the batches that it has given since the last backward pass.
+    fresh_sizes: dict[int, set[tuple[int, int]]] = dataclasses.field(default_factory=dict)
     has_training_batch: bool = False  # Whether the latest batch was given with gradients enabled.
 
     @property
@@ -38,19 +38,20 @@ class CurrentBatches:
             self.remove(self.ended_sources.pop())
         self.by_source.pop(source, None)
         self.by_source[source] = info
-        self.fresh_sources.add(source)
+        if info.local_size is not None and info.global_size:
+            self.fresh_sizes.setdefault(source, set()).add((info.local_size, info.global_size))
         self.has_training_batch = torch.is_grad_enabled()
 
     def remove(self, source: int) -> None:
         self.by_source.pop(source, None)
-        self.fresh_sources.discard(source)
+        self.fresh_sizes.pop(source, None)
         self.has_training_batch = bool(self.by_source)
 
-    def take_fresh(self) -> list[BatchInfo]:
-        """Return the batches that came since this was last called."""
-        fresh = [self.by_source[source] for source in self.fresh_sources]
-        self.fresh_sources.clear()
-        return fresh
+    def take_fresh_sizes(self) -> set[tuple[int, int]]:
+        """Return the local and global sizes of the batches that came since this was last called."""
+        sizes = {size for sizes in self.fresh_sizes.values() for size in sizes}
+        self.fresh_sizes.clear()
+        return sizes
 
 
 def current_batches(context: RankContext) -> CurrentBatches:

@@ -1,6 +1,8 @@
 """`backward` against the plain one-device loop. Batches of 7 give every world here unequal shares."""
 
+import gc
 import math
+import weakref
 
 import pytest
 import torch
@@ -396,3 +398,20 @@ def test_parameters_that_were_replaced_or_converted_after_replicate(ranks):
         return gradients(model)
 
     assert_equals_one_device(ranks, case)
+
+
+@on("cpu3")
+@both_sizes
+def test_zero_grad_frees_the_gradients_at_once(ranks, width):
+    def work(_):
+        model = devshim.replicate(network(width))
+        gc.disable()
+        try:
+            devshim.backward(model(torch.ones(2, 4)).mean())
+            storage = weakref.ref(model[2].weight.grad.untyped_storage())
+            model.zero_grad()
+            return storage() is None
+        finally:
+            gc.enable()
+
+    assert ranks.run(work) == [True] * 3

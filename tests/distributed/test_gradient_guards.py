@@ -94,6 +94,12 @@ def two_batches_with_different_shares():
         devshim.backward(model(first).mean() + model(second).mean())
 
 
+def batches_read_ahead():
+    model = devshim.replicate(nn.Linear(2, 1))
+    for x in list(devshim.loader(DataLoader(torch.ones(7, 2), 4))):
+        devshim.backward(model(x).mean())
+
+
 @on("cpu2 xla2 cuda2")
 @pytest.mark.parametrize(
     ("program", "phrases"),
@@ -106,6 +112,7 @@ def two_batches_with_different_shares():
         (summed_loss, ['op="sum"']),
         (summed_after_each_micro_batch, ["only after the last micro-batch"]),
         (two_batches_with_different_shares, ["2 of 3", "weight=len(x)"]),
+        (batches_read_ahead, ["2 of 3 and 2 of 4", "weight=len(x)"]),
     ],
 )
 def test_one_warning_names_the_fault(ranks, program, phrases):

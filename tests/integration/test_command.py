@@ -32,7 +32,7 @@ def test_the_self_test_passes(world):
 
 
 def test_the_self_test_can_fail(tmp_path):
-    script(tmp_path, "import devshim\ndevshim.reduce_gradients = lambda *_, **__: None", "sabotage.py")
+    script(tmp_path, "import devshim\ndevshim.backward = lambda loss: loss.backward()", "sabotage.py")
     text = """
         import runpy, devshim
         from devshim._cli import self_test

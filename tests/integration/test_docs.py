@@ -40,7 +40,9 @@ def test_ci_runs_the_readmes_test_command():
     assert blocks("README.md", "sh")[1] in (ROOT / ".ci" / "run").read_text()
 
 
-@pytest.mark.parametrize("page", ["launching", "data", "checkpoints", "sharding", "migration", "verify"])
+@pytest.mark.parametrize(
+    "page", ["gradients", "recipes", "launching", "data", "checkpoints", "sharding", "migration", "verify"]
+)
 def test_a_pages_code_runs(tmp_path, monkeypatch, page):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(blocks(f"docs/{page}.md"))

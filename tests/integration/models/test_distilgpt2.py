@@ -56,8 +56,7 @@ def train_save_and_load(rank, path):
     for batch in devshim.loader(batches, pad={"input_ids": 0, "attention_mask": 0, "labels": -100}, buckets=[16]):
         optimizer.zero_grad()
         loss, tokens = model(**batch).loss, (batch["labels"][:, 1:] != -100).sum()
-        loss.backward()
-        devshim.reduce_gradients(model, weight=tokens)
+        devshim.backward(loss, weight=tokens)
         optimizer.step()
         devshim.mark_step()
         losses.append(devshim.reduce(loss, weight=tokens).item())

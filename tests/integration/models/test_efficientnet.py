@@ -40,8 +40,7 @@ def train(rank):
     devshim.replicate(model)
     for x, y in devshim.loader(batches):
         optimizer.zero_grad()
-        F.cross_entropy(model(x), y).backward()
-        devshim.reduce_gradients(model, weight=len(y))
+        devshim.backward(F.cross_entropy(model(x), y))
         optimizer.step()
         devshim.mark_step()
     return x.device.type, devshim.to_device(model.state_dict(), "cpu")
