@@ -1,5 +1,6 @@
 """What `shard` saves in memory, and what it adds to a step."""
 
+import ctypes
 import gc
 
 import psutil
@@ -8,6 +9,8 @@ from timing import interleaved, report
 from torch import nn
 
 import devshim
+
+M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
 
 
 class Block(nn.Module):
@@ -45,14 +48,15 @@ def private_bytes():
 
 
 def state_bytes(rank, is_sharded):
-    """How much this rank's process grows by the weights, gradients and Adam's state of 101M parameters."""
+    """How much this rank's process grows by the weights, gradients and Adam's state of 101M parameters. Linux only."""
+    # By default glibc keeps freed blocks of up to 32 MiB, and they would count as well.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)
 
     def build_and_step(width):
         with torch.device("meta" if is_sharded else "cpu"):
             model = network(width, 12)
         model = devshim.shard(model) if is_sharded else devshim.replicate(model)
         step = stepper(model, lambda: devshim.to_device(torch.ones(4, 16)), devshim.backward, finish_step)
-        step()
         step()
         return step
 

@@ -26,9 +26,9 @@ def train(rank, path, num_steps):
     while state["step"] < num_steps:
         for (x,) in batches:
             optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), x).backward()
+            loss = nn.functional.mse_loss(model(x), x)
             say("collective")
-            devshim.reduce_gradients(model, weight=len(x))
+            devshim.backward(loss)
             optimizer.step()
             state["step"] += 1
             say("step", state["step"])
