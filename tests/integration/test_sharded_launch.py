@@ -1,11 +1,14 @@
 """Starting a sharded run, and getting its results back."""
 
+import re
+
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import devshim
 
-from support.sharded import LanguageModel, seeded
+from support.sharded import WIDTH, Block, LanguageModel, seeded
 from support.worlds import script, torchrun
 
 
@@ -42,3 +45,20 @@ def test_under_torchrun_shard_creates_the_default_group(tmp_path):
     process = torchrun("--nproc-per-node=2", script(tmp_path, code))
     output, _ = process.communicate()
     assert process.returncode == 0 and "gradient [[1.0], [1.0]]" in output, output
+
+
+def two_steps(rank):
+    model = devshim.shard(seeded(Block))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x in devshim.loader(DataLoader(torch.linspace(0, 9, 6 * WIDTH).sin().view(6, WIDTH), 3)):
+        optimizer.zero_grad()
+        devshim.backward(model(x).square().mean())
+        optimizer.step()
+
+
+@pytest.mark.xla
+def test_verify_compares_fsdp_and_spmd_with_one_device():
+    report = devshim.verify(two_steps, nprocs=2, backends=["xla"], sharded=True)
+    assert report.findings == []
+    for backend in ("cpu", "xla"):
+        assert any(re.match(f"2 steps .* {backend} .*sharded", line) for line in report.compared), report.compared

@@ -31,8 +31,9 @@ def test_it_learns_and_resumes_after_a_signal(tmp_path):
 
     (tmp_path / "text.txt").write_text(f"{LINE}\n" * 12)
     with start(tmp_path, "cpu") as first:
-        assert "step 0" in first.stdout.readline()
+        assert any("step 0" in line for line in first.stdout)
         first.send_signal(signal.SIGTERM)
+        first.stdout.read()
     assert first.returncode == 143
     steps_done = int(torch.load(tmp_path / "run.pt", mmap=True)["optimizer"]["state"][0]["step"])
     assert 0 < steps_done < 4
