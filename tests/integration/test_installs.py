@@ -9,7 +9,7 @@ import pytest
 
 from support.worlds import script
 
-pytestmark = pytest.mark.package
+pytestmark = [pytest.mark.package, pytest.mark.timeout(1800)]
 ROOT = Path(__file__).parents[2]
 USER = """
     import torch
