@@ -116,7 +116,9 @@ class UpdateWatcher:
             self._clipping.gradient_norms.append(float(gradient.norm()))
 
     def note_update_by_hand(self) -> None:
-        parameters = list(self.parameters_awaiting_update.values())
+        # The order in which a backward pass finds them depends on the backend.
+        found = list(self.parameters_awaiting_update.values())
+        parameters = [parameter for _, parameter in sorted(zip(self._name(found), found), key=lambda pair: pair[0])]
         self.parameters_awaiting_update = {}
         self._begin_update(parameters)
         self._record_update(parameters, None)
