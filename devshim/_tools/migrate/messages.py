@@ -90,6 +90,10 @@ CONDITIONAL_REPLICATE = (
     "not replicated: the model is replicated only under this condition, and ranks on the CPU need it too. Take it out "
     "of the `if`."
 )
+CALLED_BEFORE_REPLICATE = (
+    "called early: the loader has put this batch on the device, but `{name}` isn't there yet, and may differ between "
+    "ranks. Call devshim.replicate before this line."
+)
 CHANGED_AFTER_REPLICATE = (
     "initialised late: this changes `{name}` after devshim.replicate, and random values differ between ranks. Call "
     "devshim.replicate after it instead."

@@ -62,6 +62,7 @@ _NOTES: tuple[Callable[[Program], Notes], ...] = (
     models.unreplicated_models,
     models.conditional_replication,
     models.late_initialisation,
+    models.early_calls,
     models.batch_normalisation,
     models.wrapper_attributes,
     files.written_files,

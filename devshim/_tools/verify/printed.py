@@ -129,7 +129,10 @@ def _explain(run: Run, pair: _Pair) -> str:
             "The metric covers one rank's samples, or is an unweighted mean of the ranks' means. Print "
             'devshim.reduce(value, weight=count) for a mean, and devshim.reduce(value, "sum") for a count or a total.'
         )
+    if pair.printed.step == 0 and run.plan.backend == "cpu":
+        cause += " If it is reduced already, call devshim.replicate(model) before this line."
+    moment = f"After step {pair.printed.step}" if pair.printed.step else "Before its first step"
     return (
-        f"After step {pair.printed.step} on {run.where} ({pair.printed.line}): the program prints {pair.actual.text} "
+        f"{moment} on {run.where} ({pair.printed.line}): the program prints {pair.actual.text} "
         f'in "{pair.printed.text.strip()[:200]}", where one cpu rank prints {pair.expected.text}. {cause}'
     )

@@ -155,6 +155,22 @@ CASES = {
         torch.optim.SGD([*net.parameters(), scale])
         """,
     ),
+    "a trial call": (
+        """
+        net = nn.Linear(1, 1)
+        for batch in DataLoader(data):
+            break
+        net(**batch)  #! called early
+        net.cuda()
+        """,
+        """
+        net = nn.Linear(1, 1)
+        net(torch.ones(1))
+        net.cuda()
+        for batch in DataLoader(data):
+            net(**batch)
+        """,
+    ),
     "files": (
         """
         data = MNIST("data", download=True)  #! download

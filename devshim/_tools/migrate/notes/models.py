@@ -4,6 +4,7 @@ import libcst as cst
 
 from .. import messages
 from ..analysis import models
+from ..analysis.batches import DataFlow
 from ..analysis.program import Program
 from ..analysis.syntax import argument, method_name, receiver
 from .note import Notes, quoted
@@ -59,6 +60,23 @@ def late_initialisation(program: Program) -> Notes:
             if program.callee(owner) == "devshim.replicate" or (placements and max(placements) <= tree.start[change]):
                 yield change, messages.CHANGED_AFTER_REPLICATE.format(name=quoted(owner))
                 break
+
+
+def early_calls(program: Program) -> Notes:
+    """Find a model that is tried on a batch while it is still on the CPU, as notebooks do."""
+    tree = program.tree
+    placements = program.calls("devshim.replicate")
+    if not placements or not program.calls("devshim.loader"):
+        return
+    last_start = max(tree.start[placement] for placement in placements)
+    for call in tree.all(cst.Call):
+        if tree.start[call] > last_start or not isinstance(call.func, cst.Name) or program.callee(call):
+            continue
+        model = models.identities(program, call.func)
+        own = [other for other in placements if model & models.identities(program, other)]
+        is_early = own and all(tree.scope[o] is tree.scope[call] and tree.end[call] <= tree.start[o] for o in own)
+        if is_early and any(program.analysis(DataFlow).is_per_rank(arg.value) for arg in call.args):
+            yield call, messages.CALLED_BEFORE_REPLICATE.format(name=quoted(call.func))
 
 
 def batch_normalisation(program: Program) -> Notes:
