@@ -12,22 +12,11 @@ from torch.utils.checkpoint import checkpoint
 
 import devshim
 
-from support.one_device import Plain, assert_equals_one_device, gradients
-from support.worlds import each_kind, on, worlds
+from support.one_device import Plain, assert_equals_one_device, gradients, in_both_sizes
+from support.worlds import on
 
 several = on("cpu3 xla2 cuda3")
 eager = on("cpu3 cuda3")
-# The small model travels inline on the CPU. The large one has buckets, and a gradient that is reduced in place.
-both_sizes = pytest.mark.parametrize("width", [8, 768])
-# XLA compiles each shape anew, which takes seconds. So there, only `test_losses` has the large model too.
-several_in_both_sizes = pytest.mark.parametrize(
-    ("world", "width"),
-    [
-        pytest.param(*world.values, width, id=f"{width}-{world.id}", marks=world.marks)
-        for width, names in ((8, "cpu3 xla2 cuda3"), (768, "cpu3 cuda3"))
-        for world in worlds(names)
-    ],
-)
 
 
 def network(width=8, outputs=3):
@@ -123,19 +112,36 @@ def input_gradient(api, width):
     return [api.gather(x.grad), *gradients(model)]
 
 
-@each_kind
-@both_sizes
+@in_both_sizes("cpu1 cpu3 xla1 xla2 cuda1 cuda3")
 @pytest.mark.parametrize("case", [mean_loss, summed_loss, token_weights])
 def test_losses(ranks, case, width):
     assert_equals_one_device(ranks, case, width)
 
 
-@several_in_both_sizes
+@in_both_sizes("cpu3 xla2 cuda3")
 @pytest.mark.parametrize(
     "case", [gan, contrastive, summed_contrastive, dice, experts, gradient_penalty, input_gradient]
 )
 def test_other_loops(ranks, case, width):
     assert_equals_one_device(ranks, case, width)
+
+
+@on("xla2 threads2")
+def test_a_model_in_several_buckets_on_xla(ranks):
+    """Replica threads use XLA's own collectives, as a TPU does. They share torch's generator, so it isn't used."""
+
+    def case(api):
+        generator = torch.Generator().manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 1100), nn.BatchNorm1d(1100), nn.Linear(1100, 1100), nn.Linear(1100, 3))
+        for parameter in model.parameters():
+            parameter.data = torch.randn(parameter.shape, generator=generator) / 30
+        api.replicate(model, sync_batchnorm=True)
+        x, y = api.share((torch.randn(7, 4, generator=generator), torch.tensor([0, 1, 2, 0, -100, -100, -100])))
+        api.backward(model(x).square().mean(), sync=False)
+        api.backward(F.cross_entropy(model[2:](model[0](x)), y), weight=(y != -100).sum())
+        return [*gradients(model), *model.buffers()]
+
+    assert_equals_one_device(ranks, case)
 
 
 @on("cpu8")
@@ -150,7 +156,7 @@ def test_a_world_that_agrees_through_rank_0(ranks, width):
     assert_equals_one_device(ranks, case)
 
 
-@several_in_both_sizes
+@in_both_sizes("cpu3 xla2 cuda3")
 def test_a_rank_with_weight_0_adds_nothing_not_even_nan(ranks, width):
     num_kept = 7 - 7 // ranks.size
 
@@ -180,7 +186,7 @@ def test_gradients_are_zero_if_all_weights_are(ranks, on_device):
     assert ranks.run(work) == [[0, 0]] * ranks.size
 
 
-@several_in_both_sizes
+@in_both_sizes("cpu3 xla2 cuda3")
 @pytest.mark.parametrize("sizes", [(7, 7, 7), (7, 4, 5)])
 @pytest.mark.parametrize("puts_off", ["none", "all but the last", "the middle"])
 def test_accumulation(ranks, width, sizes, puts_off):
@@ -238,7 +244,7 @@ def test_sparse_embeddings(ranks, sync):
     assert_equals_one_device(ranks, case)
 
 
-@several_in_both_sizes
+@in_both_sizes("cpu3 xla2 cuda3")
 @pytest.mark.parametrize("use_reentrant", [True, False])
 def test_activation_checkpointing(ranks, width, use_reentrant):
     def case(api):
@@ -251,8 +257,7 @@ def test_activation_checkpointing(ranks, width, use_reentrant):
     assert_equals_one_device(ranks, case)
 
 
-@on("cpu2")
-@both_sizes
+@in_both_sizes("cpu2")
 def test_a_compiled_model(ranks, width):
     def case(api):
         model = api.replicate(network(width))
@@ -297,8 +302,7 @@ def test_gradients_with_a_graph_can_be_differentiated_again(ranks):
     assert_equals_one_device(ranks, case)
 
 
-@on("cpu3")
-@both_sizes
+@in_both_sizes("cpu3")
 def test_retain_graph_and_inputs(ranks, width):
     def case(api):
         model = api.replicate(network(width))
@@ -357,8 +361,7 @@ def test_a_custom_function_that_gives_no_gradient(ranks):
     assert_equals_one_device(ranks, case)
 
 
-@on("cpu3")
-@both_sizes
+@in_both_sizes("cpu3")
 def test_a_rank_whose_loss_is_a_constant(ranks, width):
     def case(api):
         model = api.replicate(network(width))
@@ -370,8 +373,7 @@ def test_a_rank_whose_loss_is_a_constant(ranks, width):
     assert_equals_one_device(ranks, case)
 
 
-@eager
-@both_sizes
+@in_both_sizes("cpu3 cuda3")
 def test_a_ddp_model_is_not_reduced_twice(ranks, width):
     def case(api):
         model, head = api.replicate(network(width)), api.replicate(nn.Linear(3, 3))
@@ -400,8 +402,7 @@ def test_parameters_that_were_replaced_or_converted_after_replicate(ranks):
     assert_equals_one_device(ranks, case)
 
 
-@on("cpu3")
-@both_sizes
+@in_both_sizes("cpu3")
 def test_zero_grad_frees_the_gradients_at_once(ranks, width):
     def work(_):
         model = devshim.replicate(network(width))

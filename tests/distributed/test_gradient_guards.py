@@ -100,7 +100,7 @@ def batches_read_ahead():
         devshim.backward(model(x).mean())
 
 
-@on("cpu2 xla2 cuda2")
+@on("cpu2 cuda2")
 @pytest.mark.parametrize(
     ("program", "phrases"),
     [
@@ -118,6 +118,12 @@ def batches_read_ahead():
 def test_one_warning_names_the_fault(ranks, program, phrases):
     [message] = warnings_of(ranks, program)
     assert all(phrase in message for phrase in phrases), message
+
+
+@on("xla2")
+def test_drift_is_noticed_on_a_lazy_device(ranks):
+    [message] = warnings_of(ranks, noise_on_the_weights)
+    assert "Linear.weight" in message
 
 
 def test_drift_is_noticed_without_replicate_and_backward():

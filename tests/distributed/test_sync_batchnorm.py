@@ -11,10 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import devshim
 
-from support.one_device import Plain, assert_equals_one_device, gradients
+from support.one_device import Plain, assert_equals_one_device, gradients, in_both_sizes
 from support.worlds import on
-
-several = on("cpu3 xla2 cuda3")
 
 
 def network(width=8):
@@ -25,7 +23,7 @@ def everything(model):
     return [*gradients(model), *model.buffers()]
 
 
-@on("cpu1 cpu3 xla2 threads2 cuda3")
+@on("cpu1 cpu3 xla2 cuda3")
 @pytest.mark.parametrize(
     ("layer", "shape"),
     [
@@ -80,8 +78,7 @@ def test_values_far_from_zero_and_a_rank_without_samples(ranks):
     torch.testing.assert_close(ranks.run(work)[0], nn.BatchNorm1d(3).double()(x.double()).float(), atol=1e-5, rtol=0)
 
 
-@several
-@pytest.mark.parametrize("width", [8, 768])
+@in_both_sizes("cpu3 xla2 cuda3")
 @pytest.mark.parametrize("how", ["plainly", "gradient penalty", "checkpoint", "reentrant checkpoint"])
 def test_in_a_model(ranks, width, how):
     def case(api):

@@ -3,12 +3,14 @@
 import contextlib
 import os
 
+import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
 import devshim
 
 from support.recorded import recorded_warnings
+from support.worlds import worlds
 
 
 class Plain:
@@ -76,3 +78,17 @@ def assert_equals_one_device(ranks, case, *args, tolerance=1e-5):
         assert messages == []
         torch.testing.assert_close(results, expected, rtol=tolerance, atol=tolerance)
         torch.testing.assert_close(results, outcomes[0][0], rtol=0, atol=0)
+
+
+def in_both_sizes(names):
+    """Like `on`, with a `width` too.
+
+    A small model travels inline on the CPU. A large one has buckets, and a gradient that is reduced in place. XLA
+    compiles slowly and reduces nothing in place, so it gets only the small one.
+    """
+    params = [
+        pytest.param(*world.values, width, id=f"{world.id}-{width}", marks=world.marks)
+        for world in worlds(names)
+        for width in ((8,) if world.values[0].backend == "xla" else (8, 768))
+    ]
+    return pytest.mark.parametrize(("world", "width"), params)
