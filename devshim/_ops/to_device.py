@@ -40,8 +40,20 @@ def to_device(obj: T, device: torch.device | str | int | None = None, *, dtype: 
     target = current_context().device if device is None else _parse_device(device)
     if type(obj) is torch.Tensor and dtype is None:
         return narrow_for_device(obj, target).to(target)  # type: ignore[arg-type, return-value]
+    if dtype is None and _is_flat_and_on(obj, target):  # Most batches are, on the CPU or after a loader.
+        return type(obj)(obj)  # type: ignore[call-arg]
     moved: T = Mover(target, dtype).move(obj)
     return moved
+
+
+def _is_flat_and_on(obj: object, device: torch.device) -> bool:
+    """Whether this is a plain tuple or list of tensors that are on the device already."""
+    if type(obj) is not tuple and type(obj) is not list:
+        return False
+    for item in obj:  # noqa: SIM110  A generator would take as long as the test.
+        if type(item) is not torch.Tensor or item.device != device:
+            return False
+    return True
 
 
 def _parse_device(device: torch.device | str | int) -> torch.device:

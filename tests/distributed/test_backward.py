@@ -128,15 +128,12 @@ def test_other_loops(ranks, case, width):
 
 @on("xla2 threads2")
 def test_a_model_in_several_buckets_on_xla(ranks):
-    """Replica threads use XLA's own collectives, as a TPU does. They share torch's generator, so it isn't used."""
+    """Replica threads use XLA's own collectives, as a TPU does."""
 
     def case(api):
-        generator = torch.Generator().manual_seed(0)
         model = nn.Sequential(nn.Linear(4, 1100), nn.BatchNorm1d(1100), nn.Linear(1100, 1100), nn.Linear(1100, 3))
-        for parameter in model.parameters():
-            parameter.data = torch.randn(parameter.shape, generator=generator) / 30
         api.replicate(model, sync_batchnorm=True)
-        x, y = api.share((torch.randn(7, 4, generator=generator), torch.tensor([0, 1, 2, 0, -100, -100, -100])))
+        x, y = api.share((torch.randn(7, 4), torch.tensor([0, 1, 2, 0, -100, -100, -100])))
         api.backward(model(x).square().mean(), sync=False)
         api.backward(F.cross_entropy(model[2:](model[0](x)), y), weight=(y != -100).sum())
         return [*gradients(model), *model.buffers()]
