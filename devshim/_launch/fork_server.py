@@ -5,6 +5,7 @@ the caller's script again, and fixes its imports and variables once for the whol
 """
 
 import atexit
+import fcntl
 import gc
 import importlib
 import json
@@ -55,6 +56,7 @@ class _ForkServer:
         self._import_variables = import_variables
         self.socket, server_end = socket.socketpair()
         with server_end, tempfile.TemporaryFile("w+", errors="replace") as log:
+            _set_signal_on_close(server_end, True)
             self._process = subprocess.Popen(
                 reaper.python_command(serve, server_end.fileno(), plan.preload),
                 env=_FORK_SAFE_VARIABLES | worker_environment(plan),
@@ -64,6 +66,7 @@ class _ForkServer:
                 pass_fds=[server_end.fileno()],
                 start_new_session=True,  # Ctrl-C reaches only the caller, which then ends the ranks.
             )
+            fcntl.fcntl(server_end, fcntl.F_SETOWN, self._process.pid)
             server_end.close()  # If the server dies, reading from it must end.
             try:
                 self._wait_until_ready(plan, log)
@@ -97,6 +100,12 @@ class _ForkServer:
         self._process.returncode = 0  # It is not this process's child, so there is nothing to wait for.
 
 
+def _set_signal_on_close(server_end: socket.socket, is_on: bool) -> None:
+    """A server can't watch its socket while it imports. If the caller dies meanwhile, Linux's SIGIO ends the server."""
+    flags = fcntl.fcntl(server_end, fcntl.F_GETFL)
+    fcntl.fcntl(server_end, fcntl.F_SETFL, flags | os.O_ASYNC if is_on else flags & ~os.O_ASYNC)
+
+
 def serve(descriptor: int, preload: Sequence[str]) -> None:
     """The server's main function."""
     caller = socket.socket(fileno=descriptor)
@@ -106,6 +115,7 @@ def serve(descriptor: int, preload: Sequence[str]) -> None:
     # A worker's variables are replaced by the caller's, but must keep what these imports have set.
     variables_set_on_import = dict(os.environ.items() - variables_before.items())
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then cleans up after each reaper.
+    _set_signal_on_close(caller, False)  # A request would raise the signal too.
     caller.send(b"k")
     while True:
         message, descriptors, _, _ = socket.recv_fds(caller, 4096, _MAX_DESCRIPTORS_IN_A_MESSAGE)

@@ -196,3 +196,27 @@ def is_running(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the server ends once its imports are over")
+def test_a_signal_during_start_up_ends_a_fork_server_that_is_still_importing(tmp_path):
+    slow_start = f"""
+        import sys, time
+        if "-c" in sys.orig_argv:
+            open({str(tmp_path / "started")!r}, "w").close()
+            time.sleep(60)
+    """
+    script(tmp_path, slow_start, "sitecustomize.py")
+    program = script(tmp_path, "import devshim; devshim.spawn(print, backend='cpu')")
+    search_path = os.pathsep.join([str(tmp_path), *sys.path])
+    with subprocess.Popen([sys.executable, program], env=os.environ | {"PYTHONPATH": search_path}) as caller:
+        wait_until((tmp_path / "started").exists)
+        [server] = psutil.Process(caller.pid).children()
+        caller.terminate()
+
+    def has_ended():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return server.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    wait_until(has_ended, seconds=20)
