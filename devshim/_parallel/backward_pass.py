@@ -15,16 +15,13 @@ import functools
 from typing import Any
 
 import torch
-from torch import nn
 
 from .._ops import staging
 from .._ops.weights import Weight, check_weight
 from .._runtime import Call, RankContext
 from .._runtime.control.messages import AFTER_FAILED_BACKWARD
 from .._runtime.current_batch import current_batches
-from .._utils import compat
 from .._utils.errors import DevshimError
-from .._utils.tensors import is_sharded
 from .agreement import Offer
 from .batch_weights import batch_details, default_weight
 from .buffers import BufferSync
@@ -32,12 +29,11 @@ from .drift import DriftSchedule, check_for_drift, warn_about_learning_rates
 from .gradient_buckets import Factor
 from .gradient_store import GradientStore
 from .graph import Graph
-from .names import describe_parameter
+from .leaves import Leaves
 from .optimizers import Optimizers
 from .reducer import GradientReducer
 from .registry import Registry, mask_of, union_of
 from .sparse import scaled
-from .torch_wrappers import ddp_parameter_ids
 from .zero_weight import drop_nans, keep_only_if
 
 _NAME = "backward()"
@@ -59,13 +55,8 @@ class BackwardPass:
         self._kwargs = kwargs
         self._creates_graph = bool(kwargs.get("create_graph"))
         self._graph = Graph(loss, kwargs.get("inputs"))
-
-        self._parameters: dict[int, torch.Tensor] = {}  # Those whose gradients this pass reduces, by index.
-        self._nodes: dict[int, Any] = {}  # For those that are known to get a dense one, the node that sets it.
-        self._other_leaves: list[torch.Tensor] = []  # Such as an input that needs a gradient.
-        self._has_wrapped = False  # Whether DDP or FSDP may average some gradients of this pass.
-        self._sort_leaves()
-        self._is_predictable = len(self._nodes) == len(self._parameters) and not self._graph.has_custom_functions
+        self._leaves = Leaves(self._graph, self._registry)
+        self._leaves.warn_about_unreplicated(context)
         self._may_communicate = bool(self._graph.collectives) or self._graph.has_custom_functions
 
         self._weight, self._known_share = self._choose_weight(weight)
@@ -74,52 +65,16 @@ class BackwardPass:
         self._buffers = BufferSync(context, self._registry.modules())
         self._reducer = GradientReducer(context, self._describe_call(), op, self._weight, self._offer(), self._find)
         self._reducer.take_deferred = self._store.take_deferred
-        self._awaited = set(self._nodes)  # The parameters whose turn with the reducer is still to come.
+        self._awaited = set(self._leaves.nodes)  # The parameters whose turn with the reducer is still to come.
         self._given: set[int] = set()  # Those that had a gradient when it came.
         self._reduced: dict[int, torch.Tensor] = {}  # Those that had one on any rank.
-
-    def _sort_leaves(self) -> None:
-        graph = self._graph
-        ddp_ids = ddp_parameter_ids()
-        unreplicated: list[torch.Tensor] = []
-        for leaf, node, index in zip(graph.leaves, graph.leaf_nodes, self._registry.indices_of(graph.leaves)):
-            if id(leaf) in ddp_ids:
-                self._has_wrapped = True
-            elif index is not None:
-                self._parameters[index] = leaf
-                if id(leaf) not in graph.sparse_leaf_ids:
-                    self._nodes[index] = node
-            elif not isinstance(leaf, nn.Parameter):
-                self._other_leaves.append(leaf)
-            elif is_sharded(leaf) or compat.has_fsdp2_modules():
-                self._has_wrapped = True
-            else:
-                unreplicated.append(leaf)
-                self._other_leaves.append(leaf)
-        if unreplicated:
-            self._warn_about_unreplicated(unreplicated)
-        if graph.has_custom_functions:  # One of them may reach parameters that the graph doesn't show.
-            self._has_wrapped = self._has_wrapped or bool(ddp_ids) or compat.has_fsdp2_modules()
-            for index, parameter in self._registry.parameters().items():
-                if parameter.requires_grad and id(parameter) not in ddp_ids:
-                    self._parameters.setdefault(index, parameter)
-
-    def _warn_about_unreplicated(self, parameters: list[torch.Tensor]) -> None:
-        if self._context.will_warn("drift"):
-            others = f" and {len(parameters) - 1} more" if len(parameters) > 1 else ""
-            self._context.warn_once(
-                "drift",
-                f"The loss depends on {describe_parameter(parameters[0])}{others}, which never went through "
-                "devshim.replicate(). Such a gradient is not reduced, so training it would make the ranks drift apart. "
-                "Pass the module or the parameter to replicate(), or freeze it with requires_grad_(False).",
-            )
 
     def _choose_weight(self, weight: Weight) -> tuple[Factor, float | None]:
         """Return this rank's weight, and its share if that is known without asking the other ranks."""
         context = self._context
         fresh_sizes = current_batches(context).take_fresh_sizes()
         if isinstance(weight, torch.Tensor):
-            must_know_if_zero = self._graph.collectives or self._has_wrapped or self._registry.sharded
+            must_know_if_zero = self._graph.collectives or self._leaves.has_wrapped or self._registry.sharded
             if must_know_if_zero or not staging.stays_on_device(context, weight):
                 weight = check_weight(context.backend.download([weight])[0], self._op)
         if weight is not None:
@@ -136,7 +91,7 @@ class BackwardPass:
         return Call(_NAME, (*details, *batch_details(self._context)))
 
     def _offer(self) -> Offer:
-        dense = {index: self._parameters[index] for index in self._nodes}
+        dense = {index: self._leaves.replicated[index] for index in self._leaves.nodes}
         deferred = self._store.deferred_gradients() if self._sync else {}
         dense |= {index: self._find(index) for index, grad in deferred.items() if not grad.is_sparse}
         is_gathered_sum = self._op == "sum" and "gather()" in self._graph.collectives
@@ -147,8 +102,8 @@ class BackwardPass:
             dense_bytes=sum([parameter.nbytes for parameter in dense.values()]),
             sparse=mask_of([index for index, grad in deferred.items() if grad.is_sparse]),
             deferred=mask_of(deferred),
-            needs_second_round=not self._is_predictable,
-            forbids_overlap=self._has_wrapped or self._creates_graph,
+            needs_second_round=not self._leaves.is_predictable,
+            forbids_overlap=self._leaves.has_wrapped or self._creates_graph,
             graph_signature=self._graph.signature() if self._may_communicate else None,
             sharded_models=frozenset([model.number for model in self._sharded_models]),
             buffers_signature=self._buffers.signature(),
@@ -157,7 +112,7 @@ class BackwardPass:
         )
 
     def _find(self, index: int) -> torch.Tensor:
-        parameter = self._parameters[index] if index in self._parameters else self._registry.find(index)
+        parameter = self._leaves.replicated[index] if index in self._leaves.replicated else self._registry.find(index)
         if parameter is None:
             raise DevshimError(
                 "Another rank has a gradient for a replicated parameter that this rank has deleted. Keep the same "
@@ -172,13 +127,13 @@ class BackwardPass:
             del self._reducer  # It refers back to this object, and the cycle would keep the gradients alive.
 
     def _run(self) -> None:
-        self._store.set_aside(self._parameters)
+        self._store.set_aside(self._leaves.replicated)
         try:
             with contextlib.ExitStack() as hooks:
                 scale = self._prepare(hooks)
                 self._run_autograd(scale)
         except BaseException:
-            self._store.restore(self._parameters)
+            self._store.restore(self._leaves.replicated)
             raise
         if self._sync:
             self._reduce()
@@ -202,11 +157,11 @@ class BackwardPass:
             scale = self._agree_first(hooks)
         else:
             scale = self._known_share
-            if not (reducer.is_small and self._is_predictable and self._sync):
+            if not (reducer.is_small and self._leaves.is_predictable and self._sync):
                 reducer.send_offer()
         if self._sync and not (reducer.is_small or self._context.backend.is_lazy or self._creates_graph):
-            reducer.expect(set(self._nodes))
-            for index, node in self._nodes.items():
+            reducer.expect(set(self._leaves.nodes))
+            for index, node in self._leaves.nodes.items():
                 hooks.callback(node.register_hook(functools.partial(self._give_gradient, index)).remove)
         return scale
 
@@ -214,8 +169,9 @@ class BackwardPass:
         """Whether the pass communicates, or gives gradients that the reducer couldn't correct afterwards."""
         graph, registry = self._graph, self._registry
         may_hide_synchronized_layers = graph.has_custom_functions and registry.has_synchronized_layers
-        communicates = graph.collectives or may_hide_synchronized_layers or self._has_wrapped or self._sharded_models
-        return bool(communicates or self._other_leaves or self._creates_graph)
+        is_wrapped = self._leaves.has_wrapped or self._sharded_models
+        communicates = graph.collectives or may_hide_synchronized_layers or is_wrapped
+        return bool(communicates or self._leaves.local or self._creates_graph)
 
     def _agree_first(self, hooks: contextlib.ExitStack) -> Factor:
         reducer, graph = self._reducer, self._graph
@@ -228,13 +184,13 @@ class BackwardPass:
         if is_idle and graph.collectives:
             hooks.enter_context(drop_nans(graph.nodes))
         elif is_idle or isinstance(self._weight, torch.Tensor):
-            leaves = {id(leaf): leaf for leaf in (*graph.leaves, *self._parameters.values())}
+            leaves = {id(leaf): leaf for leaf in (*graph.leaves, *self._leaves.replicated.values())}
             hooks.enter_context(keep_only_if(self._weight != 0, leaves.values()))
-        if not self._has_wrapped:
+        if not self._leaves.has_wrapped:
             return share
         # DDP and FSDP divide by the number of ranks. Every other gradient has to be divided here.
         reducer.extra_factor = 1 / self._context.world_size
-        for leaf in self._other_leaves:
+        for leaf in self._leaves.local:
             hooks.enter_context(leaf.register_hook(functools.partial(scaled, factor=reducer.extra_factor)))
         return share * self._context.world_size
 
@@ -273,21 +229,21 @@ class BackwardPass:
         if index not in self._awaited:  # A nested backward pass has been here. The second round takes the rest.
             return
         self._awaited.remove(index)
-        parameter = self._parameters[index]
+        parameter = self._leaves.replicated[index]
         grad = parameter.grad
         if grad is not None and grad.is_sparse:  # With a second round to come, it can stay sparse.
-            grad = grad.to_dense() if self._is_predictable else None
+            grad = grad.to_dense() if self._leaves.is_predictable else None
         if grad is not None:
             parameter.grad = None
             self._given.add(index)
-        self._reducer.add(index, grad, may_overwrite=self._graph.owns_its_memory(self._nodes[index]))
+        self._reducer.add(index, grad, may_overwrite=self._graph.owns_its_memory(self._leaves.nodes[index]))
 
     def _reduce(self) -> None:
         reducer = self._reducer
         reducer.expect(set())
         for index in list(self._awaited):
             self._give_gradient(index)
-        leftovers = self._store.take_new(self._parameters)
+        leftovers = self._store.take_new(self._leaves.replicated)
         results = reducer.finish_with_graph() if self._creates_graph else reducer.finish()
         agreement = reducer.agreement()
         more: dict[int, torch.Tensor] = {}
@@ -296,7 +252,7 @@ class BackwardPass:
             # A custom function may have given no gradient after all, and `.grad` then stays None.
             results = {index: grad for index, grad in results.items() if given >> index & 1}
             more = self._reduce_leftovers(leftovers)
-        self._store.restore(self._parameters)
+        self._store.restore(self._leaves.replicated)
         for index, grad in (*results.items(), *more.items()):
             self._reduced[index] = self._find(index)
             self._store.accumulate(self._reduced[index], grad)
@@ -313,8 +269,8 @@ class BackwardPass:
         return reducer.finish_with_graph() if self._creates_graph else reducer.finish()
 
     def _defer(self) -> None:
-        grads = self._store.take_new(self._parameters)
-        self._store.restore(self._parameters)
+        grads = self._store.take_new(self._leaves.replicated)
+        self._store.restore(self._leaves.replicated)
         factor = self._reducer.factor()
         for index in list(grads):
-            self._store.defer(index, self._parameters[index], scaled(grads.pop(index), factor))
+            self._store.defer(index, self._leaves.replicated[index], scaled(grads.pop(index), factor))

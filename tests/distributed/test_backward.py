@@ -3,14 +3,17 @@
 import gc
 import math
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
 
 import devshim
+from devshim._runtime import current_context
 
 from support.one_device import Plain, assert_equals_one_device, gradients, in_both_sizes
 from support.worlds import on
@@ -413,3 +416,57 @@ def test_zero_grad_frees_the_gradients_at_once(ranks, width):
             gc.enable()
 
     assert ranks.run(work) == [True] * 3
+
+
+@on("cpu3")
+def test_a_rank_with_weight_0_still_passes_on_gradients_from_gather(ranks):
+    def case(api):
+        model = api.replicate(network())
+        features = api.gather(model(api.share(torch.randn(7, 4))))
+        is_idle = api is not Plain and devshim.rank() == 1
+        api.backward((features @ features.T * (math.nan if is_idle else 1)).mean(), weight=0 if is_idle else None)
+        return gradients(model)
+
+    assert_equals_one_device(ranks, case)
+
+
+@on("cpu2")
+def test_many_buckets_of_half_precision(ranks):
+    def case(api):
+        parameters = api.replicate([nn.Parameter(torch.zeros(900_000, dtype=torch.bfloat16)) for _ in range(20)])
+        x = api.share(torch.arange(7.0, dtype=torch.bfloat16))
+        api.backward(sum((x * parameter[index]).sum() for index, parameter in enumerate(parameters)), "sum")
+        return [parameter.grad[:20] for parameter in parameters]
+
+    assert_equals_one_device(ranks, case)
+
+
+@on("cpu2")
+def test_an_all_reduce_starts_before_the_backward_pass_is_over(ranks):
+    def work(_):
+        model = devshim.replicate(network(1100))
+        communicator = current_context().communicator
+        started_before_first_layer = []
+        with mock.patch.object(communicator, "start_sum", wraps=communicator.start_sum) as start_sum:
+            hidden = model[0](torch.ones(2, 4))
+            hidden.register_hook(lambda _: started_before_first_layer.append(start_sum.call_count))
+            devshim.backward(model[1:](hidden).mean(), weight=1)
+        return started_before_first_layer
+
+    assert ranks.run(work) == [[1], [1]]
+
+
+@on("cpu3")
+def test_the_default_weight_follows_a_loader_around_an_evaluation(ranks):
+    def case(api):
+        model = api.replicate(network())
+        load = (lambda data: data) if api is Plain else devshim.loader
+        held_out = load(DataLoader(torch.randn(9, 4), 3))
+        for x, y in load(DataLoader(TensorDataset(*batch(11)), 7)):
+            loss = F.cross_entropy(model(x), y)
+            with torch.no_grad():
+                list(map(model, held_out))
+            api.backward(loss)
+        return gradients(model)
+
+    assert_equals_one_device(ranks, case)

@@ -32,3 +32,21 @@ def test_what_is_not_a_model_is_refused():
         devshim.reduce_gradients(torch.optim.SGD([nn.Parameter(torch.ones(1))]))
     with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
         devshim.replicate({})
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "words"),
+    [
+        (lambda loss: devshim.backward(loss.item()), TypeError, "loss is a float"),
+        (lambda loss: devshim.backward(loss, "max"), ValueError, "'max'.*mean, sum"),
+        (lambda loss: devshim.backward(loss, "sum", weight=2), ValueError, "weighted mean"),
+        (lambda loss: devshim.backward(loss, weight=-1), ValueError, "not negative"),
+        (lambda loss: devshim.replicate(loss), TypeError, r"torch\.nn\.Parameter"),
+        (lambda loss: devshim.replicate(nn.Parameter(loss), sync_batchnorm=True), TypeError, "needs a module"),
+        (lambda loss: devshim.gather(loss, per_sample=True), TypeError, "one entry a sample"),
+        (lambda loss: devshim.gather(loss, pad="0"), TypeError, "number to fill with"),
+    ],
+)
+def test_the_calls_around_a_loss_refuse(call, kind, words):
+    with pytest.raises(kind, match=words):
+        call(torch.ones((), requires_grad=True))
