@@ -12,6 +12,10 @@ import simcuda
 os.environ.setdefault("PJRT_DEVICE", "CPU")
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 
+# A few steps never repay the time that XLA spends optimising machine code. With these, it compiles three times faster.
+QUICK_COMPILES = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true --xla_cpu_use_fusion_emitters=false"
+)
 # Many test files import these at the top, so a whole file is skipped without them.
 IMPORTED_BY_TEST_FILES = ("hypothesis", "numpy")
 PACKAGES_BY_MARKER = {"xla": ["torch_xla"], "models": ["torch_xla", "timm", "transformers"], "package": ["build"]}
@@ -91,7 +95,10 @@ def pytest_collection_finish(session):
     if uses_xla and is_installed("torch_xla"):
         import devshim.testing
 
-        devshim.testing.device("xla")
+        # XLA reads its flags once. This process has the defaults, under which the known differences were recorded.
+        (torch.ones(1, device=devshim.testing.device("xla")) + 1).item()
+        if torch.__version__ >= "2.9":  # An unknown flag ends the process, and these were tried on 2.9.
+            os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
 
 
 @pytest.fixture(scope="session")

@@ -31,8 +31,7 @@ class World(NamedTuple):
 
     def environment(self):
         if self.spmd_devices:
-            quick_compiles = "--xla_backend_optimization_level=0"
-            return {"CPU_NUM_DEVICES": str(self.spmd_devices), "DEVSHIM_SHARDED": "1", "XLA_FLAGS": quick_compiles}
+            return {"CPU_NUM_DEVICES": str(self.spmd_devices), "DEVSHIM_SHARDED": "1"}
         return {"CPU_NUM_DEVICES": str(self.size)} if self.threads else {}
 
     @property
