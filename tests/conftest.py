@@ -12,7 +12,7 @@ import simcuda
 os.environ.setdefault("PJRT_DEVICE", "CPU")
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 
-# A few steps never repay the time that XLA spends optimising machine code. With these, it compiles three times faster.
+# A few steps never repay the time that XLA spends optimising machine code.
 QUICK_COMPILES = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true --xla_cpu_use_fusion_emitters=false"
 )

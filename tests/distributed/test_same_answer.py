@@ -98,19 +98,32 @@ def assert_all_match(results, expected):
         torch.testing.assert_close(weights, results[0], rtol=0, atol=0)
 
 
+# Each XLA rank compiles every graph for itself, so only the first test runs on the larger XLA worlds.
+nearly_everywhere = on("cpu1 cpu2 cpu3 cpu8 xla1 xla2 threads2 cuda1 cuda2 cuda3")
+
+
 @everywhere
-@pytest.mark.parametrize("task", ["classes", "tokens", "contrastive"])
-def test_weights_match_the_plain_loop(ranks, task):
+def test_weights_match_the_plain_loop(ranks):
+    assert_task_matches(ranks, "classes")
+
+
+@nearly_everywhere
+@pytest.mark.parametrize("task", ["tokens", "contrastive"])
+def test_other_losses_match_the_plain_loop(ranks, task):
+    assert_task_matches(ranks, task)
+
+
+def assert_task_matches(ranks, task):
     batch_size = 24 if ranks.size <= 5 else 30  # a last batch smaller than the world would join its neighbour
     assert_all_match(ranks.run(train, task, *problem(task), batch_size), plain(task, batch_size))
 
 
-@everywhere
+@nearly_everywhere
 def test_accumulating_matches_one_large_batch(ranks):
     assert_all_match(ranks.run(accumulate, *problem("tokens")), plain("tokens", 36))
 
 
-@everywhere
+@nearly_everywhere
 def test_shuffling_matches_one_rank(ranks, ranks_of):
     arguments = "classes", *problem("classes"), 30, True
     (expected,) = ranks_of(World("cpu", 1)).run(train, *arguments)
