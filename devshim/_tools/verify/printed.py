@@ -13,9 +13,10 @@ from .runs import Run
 _NUMBER = re.compile(
     r"(?<![\w.])[-+]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|\b(?:nan|inf)\b", re.IGNORECASE
 )
-# These are dropped before the numbers are read: colours, a tensor's attributes, shapes, dates and times of day.
+# These are dropped before the numbers are read: colours, a tensor's attributes, shapes, dates, times and paths.
 _DECORATION = re.compile(
     r"\x1b\[[\d;]*m|, (?:device|grad_fn|dtype)=[^,)]*|Size\(\[[^]]*]\)|\d{4}-\d\d-\d\d|\d+:\d\d(?::\d\d)?(?:[.,]\d+)?"
+    r"|\d\d[-_]\d\d[-_]\d\d+|\d{8}[-_T]\d{4,6}|[a-zA-Z_]/[\w./-]*\d[\w./-]*"
 )
 _LABEL_OF_OTHER_THINGS = re.compile(
     r"(?<![a-z])(?:time|elapsed|eta|took|duration|remaining|dt|m?s|secs?|seconds|speed|throughput|fps|sps|mfu|mem|memory"

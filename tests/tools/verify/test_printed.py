@@ -31,6 +31,9 @@ def differs(alone, on_three, in_control=None):
         ("epoch_time=3.1", "epoch_time=4.5"),
         ("1,200 tokens/sec", "900 tokens/sec"),
         ("[2026-01-02 10:11:12,345] done", "[2026-01-03 10:12:59,001] done"),
+        ("saved in runs/Dec27_06-46-26_vm.", "saved in runs/Dec27_06-47-55_vm."),
+        ("saved in out/run-1234", "saved in out/run-1299"),
+        ("run 20260102-101112", "run 20260102-101259"),
         ("peak 120 MiB", "peak 340 MiB"),
         ("running on 1", "running on 3"),
         ("[rank 0] loss 0.5", "[rank 0] loss 0.7"),
@@ -53,6 +56,7 @@ def test_rounding_times_and_facts_about_the_machine_do_not_count(alone, on_three
         ("loss 0.51 mse 0.2", "loss 0.62 mse 0.2"),
         ("tensor(0.51, grad_fn=<MeanBackward0>)", "tensor(0.62, device='xla:0')"),
         ("{'loss': 0.51, 'seen': 1,024}", "{'loss': 0.51, 'seen': 342}"),
+        ("acc/top1=0.51", "acc/top1=0.62"),
         ("samples 64", "samples 22"),
     ],
 )
