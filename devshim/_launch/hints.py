@@ -71,6 +71,17 @@ _HINTS = (
         "Leave fused=True out on XLA, which fuses the optimizer's step by itself.",
     ),
     _Hint(
+        "Unsupported device type 'xla'. Supported device types",
+        _is_lazy,
+        "Hugging Face's kernels have no version for XLA. Pass use_kernels=False to from_pretrained().",
+    ),
+    _Hint(
+        "Value out of range (expected to be in range of",
+        _is_lazy,
+        "If this line has a slice such as x[:, -n:], XLA refuses it where x has fewer than n entries. Write "
+        "x[:, max(x.size(1) - n, 0):].",
+    ),
+    _Hint(
         "XLA device type not an accelerator",
         _is_lazy,
         "XLA has no torch.Generator. Draw with a generator on the CPU, and move the result with devshim.to_device().",

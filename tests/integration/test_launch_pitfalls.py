@@ -83,8 +83,9 @@ def test_a_second_process_group_is_explained():
             "Leave fused=True out",
         ),
         (lambda model, x: torch.Generator(x.device), "generator on the CPU"),
+        (lambda model, x: x[:, -8:], "slice such as"),
     ],
-    ids=["fused", "generator"],
+    ids=["fused", "generator", "slice"],
 )
 def test_xlas_errors_gain_the_cure(world, use, cure):
     with pytest.raises(RuntimeError) as caught:

@@ -131,6 +131,8 @@ class Procedure:
             self._skip("Everything: there is no step to compare.")
             return False
         self._collect_warnings(reference)
+        if not any(gradient.nan_to_num(0, 0, 0).any() for update in trace.updates for gradient in update.gradients):
+            self._skip("The gradients: all are zero or not finite, on one rank too, so their agreement proves nothing.")
         for line in trace.end.idle_optimizers:
             self._skip(f"The optimizer made at {line}: it took no step in this many steps.")
         if reference.plan.updates_by_hand:

@@ -124,6 +124,17 @@ def test_data_from_each_ranks_own_generator_is_traced_to_its_line(verify):
     assert re.search(r"1 finding\n.*samples .* randn\(\) at train.py:26 gives each other data", report, re.DOTALL)
 
 
+def test_gradients_that_are_all_zero_are_listed_as_not_compared(verify):
+    script = """
+        model = devshim.replicate(torch.nn.Linear(4, 1))
+        devshim.backward(model(torch.ones(2, 4)).log_softmax(1).mean())
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    """
+    exit_code, report, _ = verify(script, "--nprocs", "1")
+    assert exit_code == 0
+    assert "The gradients: all are zero" in report
+
+
 def test_a_script_that_refuses_its_arguments_shows_its_own_message(verify):
     exit_code, report, _ = verify("import argparse; argparse.ArgumentParser().parse_args()", arguments=["--nope"])
     assert exit_code == 1
