@@ -98,7 +98,7 @@ def fsdp_steps(rank):
         "FSDP2 by hand": stepper(by_hand, lambda: x),
         "devshim": stepper(devshim.shard(network(384, 6)), lambda: x, devshim.backward, devshim.mark_step),
     }
-    return interleaved(contenders, calls=2, rounds=11, between=devshim.barrier)
+    return interleaved(contenders, calls=1, rounds=9, between=devshim.barrier)
 
 
 def sharded_step():
