@@ -42,7 +42,8 @@ class Agreement(NamedTuple):
 
     divisor: float | None  # A rank's share of the result is its weight over this. None if only the devices know it.
     first_contributor: int | None  # The lowest rank whose weight is not known to be 0.
-    has_idle_ranks: bool  # Whether a weight is known to be 0.
+    may_have_idle_ranks: bool  # Whether a weight is 0, or on a device.
+    is_one_sum: bool | None  # For a sum over gathered values that isn't 0: whether all ranks have the same.
     dense: int
     sparse: int
     deferred: int
@@ -69,7 +70,8 @@ def combine_offers(op: str, offers: list[Any]) -> Agreement:
     return Agreement(
         divisor=divisor,
         first_contributor=next(contributors, None),
-        has_idle_ranks=0 in by_rank.weight,
+        may_have_idle_ranks=0 in by_rank.weight or divisor is None,
+        is_one_sum=len(set(by_rank.summed_loss)) == 1 if any(by_rank.summed_loss) else None,
         dense=union_of(by_rank.dense),
         sparse=union_of(by_rank.sparse),
         deferred=union_of(by_rank.deferred),

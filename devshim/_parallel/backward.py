@@ -1,5 +1,6 @@
 """`backward`: checks its arguments, and does all that one rank needs. `backward_pass.py` has the rest."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -62,6 +63,8 @@ def backward(loss: torch.Tensor, op: str = _MEAN, *, weight: Weight = None, sync
     if TOOL_HOOKS.on_reduction:
         TOOL_HOOKS.on_reduction("backward", op, weight)
 
+    if kwargs and isinstance(kwargs.get("inputs"), Iterator):  # It is read twice.
+        kwargs["inputs"] = list(kwargs["inputs"])
     if context.world_size > 1:
         with context.channel.lock:
             BackwardPass(context, loss, str(op), weight, bool(sync), kwargs).run()

@@ -3,11 +3,12 @@
 Each rank scales its loss by its share of the total weight, so the sum of the ranks' gradients is the whole batch's.
 The old gradients are set aside for the pass, and the reduced new ones are added to them afterwards.
 
-The ranks agree at one of three moments:
+The ranks *agree* by exchanging *offers*, which hold each one's weight and the parameters that it has gradients for.
+They do so at one of three moments:
 
 - **Before the pass**, if this rank can't know its share without asking, or if the pass itself communicates.
 - **After it**, for a small model on the CPU, whose gradients then travel with the agreement.
-- **During it** otherwise: the offer is sent first, and the buckets start once the answer has come.
+- **During it** otherwise: the offer is sent first, and the all-reduces start once the answer has come.
 """
 
 import contextlib
@@ -34,6 +35,7 @@ from .optimizers import Optimizers
 from .reducer import GradientReducer
 from .registry import Registry, mask_of, union_of
 from .sparse import scaled
+from .summed_loss import GatheredSums
 from .zero_weight import drop_nans, keep_only_if
 
 _NAME = "backward()"
@@ -74,7 +76,7 @@ class BackwardPass:
         context = self._context
         fresh_sizes = current_batches(context).take_fresh_sizes()
         if isinstance(weight, torch.Tensor):
-            must_know_if_zero = self._graph.collectives or self._leaves.has_wrapped or self._registry.sharded
+            must_know_if_zero = self._graph.collectives or self._leaves.has_ddp_or_fsdp or self._registry.sharded
             if must_know_if_zero or not staging.stays_on_device(context, weight):
                 weight = check_weight(context.backend.download([weight])[0], self._op)
         if weight is not None:
@@ -103,7 +105,7 @@ class BackwardPass:
             sparse=mask_of([index for index, grad in deferred.items() if grad.is_sparse]),
             deferred=mask_of(deferred),
             needs_second_round=not self._leaves.is_predictable,
-            forbids_overlap=self._leaves.has_wrapped or self._creates_graph,
+            forbids_overlap=self._leaves.has_ddp_or_fsdp or self._creates_graph,
             graph_signature=self._graph.signature() if self._may_communicate else None,
             sharded_models=frozenset([model.number for model in self._sharded_models]),
             buffers_signature=self._buffers.signature(),
@@ -142,9 +144,11 @@ class BackwardPass:
 
         context, agreement = self._context, self._reducer.agreement()
         # A rank with weight 0 may have NaN in its buffers by now, so that doesn't wait for `sync`.
-        if self._is_check_step or (agreement.have_buffers and (self._sync or agreement.has_idle_ranks)):
+        if self._is_check_step or (agreement.have_buffers and (self._sync or agreement.may_have_idle_ranks)):
             self._buffers.run(_NAME, agreement, self._weight, compare_checksums=self._is_check_step)
         warn_about_learning_rates(context, agreement)
+        if agreement.is_one_sum is not None:
+            context.state(GatheredSums).note(context, agreement.is_one_sum)
         if self._sync:
             context.state(DriftSchedule).num_reductions += 1
         if self._is_check_step:
@@ -166,11 +170,9 @@ class BackwardPass:
         return scale
 
     def _must_agree_first(self) -> bool:
-        """Whether the pass communicates, or gives gradients that the reducer couldn't correct afterwards."""
-        graph, registry = self._graph, self._registry
-        may_hide_synchronized_layers = graph.has_custom_functions and registry.has_synchronized_layers
-        is_wrapped = self._leaves.has_wrapped or self._sharded_models
-        communicates = graph.collectives or may_hide_synchronized_layers or is_wrapped
+        """Whether the pass may communicate, or gives gradients that the reducer couldn't correct afterwards."""
+        # A custom function may run collectives. The buckets must then start at the same moments on every rank.
+        communicates = self._may_communicate or self._leaves.has_ddp_or_fsdp or self._sharded_models
         return bool(communicates or self._leaves.local or self._creates_graph)
 
     def _agree_first(self, hooks: contextlib.ExitStack) -> Factor:
@@ -186,7 +188,7 @@ class BackwardPass:
         elif is_idle or isinstance(self._weight, torch.Tensor):
             leaves = {id(leaf): leaf for leaf in (*graph.leaves, *self._leaves.replicated.values())}
             hooks.enter_context(keep_only_if(self._weight != 0, leaves.values()))
-        if not self._leaves.has_wrapped:
+        if not self._leaves.has_ddp_or_fsdp:
             return share
         # DDP and FSDP divide by the number of ranks. Every other gradient has to be divided here.
         reducer.extra_factor = 1 / self._context.world_size
@@ -199,10 +201,8 @@ class BackwardPass:
         if not loss.requires_grad:
             self._accept_loss_without_graph()
             return
-        if isinstance(scale, torch.Tensor):
-            loss = loss * scale.to(loss.device)
-        elif scale != 1:
-            loss = loss * scale
+        with torch.enable_grad():  # `loss.backward()` works under `no_grad` too.
+            loss = loss * (scale.to(loss.device) if isinstance(scale, torch.Tensor) else scale)
         channel = self._context.channel
         channel.lock.is_held_for_backward = True
         try:
@@ -253,6 +253,7 @@ class BackwardPass:
             results = {index: grad for index, grad in results.items() if given >> index & 1}
             more = self._reduce_leftovers(leftovers)
         self._store.restore(self._leaves.replicated)
+        self._store.drop_taken()
         for index, grad in (*results.items(), *more.items()):
             self._reduced[index] = self._find(index)
             self._store.accumulate(self._reduced[index], grad)

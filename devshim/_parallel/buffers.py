@@ -8,7 +8,7 @@ import dataclasses
 import weakref
 import zlib
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -47,6 +47,7 @@ class _Histories:
 
 class _Buffer(NamedTuple):
     tensor: torch.Tensor
+    module: nn.Module
     history: _History
     is_due: bool
     is_averaged: bool
@@ -84,7 +85,7 @@ class BufferSync:
             is_always_due = module.training and (tensor.nbytes <= _MAX_SMALL_BYTES or name in _AVERAGED_NAMES)
             is_due = is_always_due or name in history.changing_unseen or history.stamps.get(name) != _stamp(tensor)
             is_averaged = module.training and name in _AVERAGED_NAMES and tensor.is_floating_point()
-            self._buffers[number, name] = _Buffer(tensor, history, is_due, is_averaged)
+            self._buffers[number, name] = _Buffer(tensor, module, history, is_due, is_averaged)
 
     def signature(self) -> int | None:
         """Return a number that is equal on ranks that want to synchronise the same buffers, or None for no buffers."""
@@ -99,9 +100,10 @@ class BufferSync:
         else:
             is_averaged = {key: buffer.is_averaged for key, buffer in self._buffers.items() if buffer.is_due}
         if is_averaged:
-            averaged = [self._buffers[key].tensor for key in is_averaged if is_averaged[key]]
-            copied = [self._buffers[key].tensor for key in is_averaged if not is_averaged[key]]
-            self._synchronize(call, averaged, copied, agreement, weight)
+            averaged = [key for key in is_averaged if is_averaged[key]]
+            copied = [key for key in is_averaged if not is_averaged[key]]
+            results = self._reduce(call, averaged, copied, agreement, weight)
+            self._write(averaged + copied, results)
         for (_, buffer_name), buffer in self._buffers.items():
             buffer.history.stamps[buffer_name] = _stamp(buffer.tensor)
 
@@ -118,24 +120,24 @@ class BufferSync:
             self._buffers[key].history.changing_unseen.add(key[1])
         return is_averaged
 
-    def _synchronize(
-        self, call: Call, averaged: list[torch.Tensor], copied: list[torch.Tensor], agreement: Agreement, weight: Factor
-    ) -> None:
+    def _reduce(
+        self, call: Call, averaged: list[_Key], copied: list[_Key], agreement: Agreement, weight: Factor
+    ) -> list[torch.Tensor]:
+        """Return the new values of the averaged buffers, and then those of the copied ones."""
         context = self._context
-        source = agreement.first_contributor or 0
-        counts: Factor = (weight != 0) if isinstance(weight, torch.Tensor) else float(weight != 0)
-        if agreement.first_contributor is None:
-            counts = float(context.rank == source)
-        originals = averaged + copied
+        is_source = self._is_source(agreement, weight)
+        # If every weight is 0, the source's values are kept.
+        counts = is_source | (weight != 0)
+        originals = [self._buffers[key].tensor for key in averaged + copied]
         staged = [complex_to_real(tensor) for tensor in staging.stage(context, originals)]
         # In the widest type, the mean of equal values is that value again.
         widest = context.backend.widest_float
         wide = [tensor.to(torch.float64 if tensor.is_cpu else widest) for tensor in staged[: len(averaged)]]
         # A sum in which only one rank has values lets all buffers travel together.
-        own = [tensor if context.rank == source else torch.zeros_like(tensor) for tensor in staged[len(averaged) :]]
+        own = [_keep_if(is_source, tensor) for tensor in staged[len(averaged) :]]
 
         buckets: list[tuple[Bucket, list[int]]] = []  # Each has its indices into `originals`.
-        for tensors, first, op, op_weight in ((wide, 0, "mean", counts), (own, len(averaged), "sum", None)):
+        for tensors, first, op, op_weight in ((wide, 0, "mean", counts * 1.0), (own, len(averaged), "sum", None)):
             for indices in plan_buckets(tensors):
                 bucket = Bucket(context, [tensors[index] for index in indices], op, op_weight)
                 buckets.append((bucket, [first + index for index in indices]))
@@ -148,11 +150,35 @@ class BufferSync:
         results = list(staged)
         for bucket, indices in buckets:
             for index, result in zip(indices, bucket.unpack()):
-                if index < len(averaged) and agreement.divisor is None:  # Every weight may have been 0.
-                    result = torch.where(result.isnan(), staged[index], result)
                 results[index] = restore_dtype(result, originals[index])
-        for original, result in zip(originals, staging.restore_devices(context, results, originals)):
-            overwrite(original.data, result)  # Through `.data`, since a graph that is still needed may have saved it.
+        return staging.restore_devices(context, results, originals)
+
+    def _is_source(self, agreement: Agreement, weight: Factor) -> Any:
+        """Whether this is the lowest rank whose weight is not 0. If any weight is on a device, so is the answer."""
+        context = self._context
+        if agreement.divisor is not None:
+            return context.rank == (agreement.first_contributor or 0)
+        is_own = torch.arange(context.world_size, device=context.comm_device) == context.rank
+        contributes = context.communicator.all_reduce((is_own & (weight != 0)).float(), "sum")
+        return contributes.argmax() == context.rank
+
+    def _write(self, keys: list[_Key], results: list[torch.Tensor]) -> None:
+        replacements: dict[int, torch.Tensor] = {}  # By the old tensor's id, so that shared buffers stay shared.
+        for key, result in zip(keys, results):
+            buffer = self._buffers[key]
+            if buffer.is_averaged or not compat.is_held_by_torch(buffer.tensor):
+                overwrite(buffer.tensor.data, result)  # Through `.data`, which autograd's check of versions ignores.
+                continue
+            # A backward pass that is still to come needs the values that this rank's forward pass used.
+            replacement = replacements.setdefault(id(buffer.tensor), result.clone())
+            compat.own_buffers(buffer.module)[key[1]] = replacement
+            self._buffers[key] = buffer._replace(tensor=replacement)
+
+
+def _keep_if(condition: bool | torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    if isinstance(condition, torch.Tensor):
+        return torch.where(condition.to(tensor.device), tensor, torch.zeros_like(tensor))
+    return tensor if condition else torch.zeros_like(tensor)
 
 
 def _can_synchronize(tensor: torch.Tensor) -> bool:

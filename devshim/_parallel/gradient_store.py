@@ -20,6 +20,7 @@ class GradientStore:
         self._registry = registry
         self._old: dict[int, torch.Tensor | None] = {}  # By index.
         self._set_aside: Container[int] = ()
+        self._taken: dict[int, torch.Tensor] = {}  # The parameters whose deferred parts the reducer has.
 
     def set_aside(self, parameters: Mapping[int, torch.Tensor]) -> None:
         """Clear these `.grad`, so that autograd leaves only the new gradients there."""
@@ -50,8 +51,15 @@ class GradientStore:
         return {index: parameter.grad for index, parameter in deferred if parameter.grad is not None}
 
     def take_deferred(self, index: int) -> torch.Tensor | None:
-        """Remove and return this rank's part of a gradient that is deferred on any rank."""
-        grad = self._old.pop(index, None)
-        if index not in self._set_aside and (parameter := self._registry.find(index)) is not None:
-            grad, parameter.grad = parameter.grad, None
+        """Return, once, this rank's part of a gradient that is deferred on any rank. `.grad` keeps it for now."""
+        parameter = self._registry.find(index)
+        if index in self._taken or parameter is None:
+            return None
+        self._taken[index] = parameter
+        grad = self._old.get(index) if index in self._set_aside else parameter.grad
         return grad if index in self._registry.deferred or self._is_rank_0 else None
+
+    def drop_taken(self) -> None:
+        """Clear the `.grad` whose deferred parts are now in the reduced gradients."""
+        for parameter in self._taken.values():
+            parameter.grad = None

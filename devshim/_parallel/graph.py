@@ -4,6 +4,7 @@ import zlib
 from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge
 
 from .._ops.all_gather import collective_name
 from .._utils import compat
@@ -75,8 +76,10 @@ class Graph:
             self.has_custom_functions = True
 
     def _keep_only(self, inputs: Any) -> None:
+        if isinstance(inputs, torch.Tensor | GradientEdge):
+            inputs = [inputs]
         listed = inputs.values() if isinstance(inputs, dict) else inputs
-        wanted_ids = {id(inputs)} if isinstance(inputs, torch.Tensor) else set(map(id, listed))
+        wanted_ids = {id(each.node if isinstance(each, GradientEdge) else each) for each in listed}
         kept = [
             (leaf, node)
             for leaf, node in zip(self.leaves, self.leaf_nodes)

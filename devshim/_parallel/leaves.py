@@ -21,24 +21,24 @@ class Leaves:
         self.replicated: dict[int, torch.Tensor] = {}  # The parameters whose gradients devshim reduces, by index.
         self.nodes: dict[int, Any] = {}  # For those that are known to get a dense one, the node that sets it.
         self.local: list[torch.Tensor] = []  # Nobody reduces these, such as an input that needs a gradient.
-        self.has_wrapped = False  # Whether DDP or FSDP may average some gradients of this pass.
+        self.has_ddp_or_fsdp = False  # Whether DDP or FSDP may average some gradients of this pass.
 
-        ddp_ids = ddp_parameter_ids()
+        wrapped_ids = ddp_parameter_ids() | compat.fsdp2_parameter_ids()
         for leaf, node, index in zip(graph.leaves, graph.leaf_nodes, registry.indices_of(graph.leaves)):
-            if id(leaf) in ddp_ids:
-                self.has_wrapped = True
+            if id(leaf) in wrapped_ids:
+                self.has_ddp_or_fsdp = True
             elif index is not None:
                 self.replicated[index] = leaf
                 if id(leaf) not in graph.sparse_leaf_ids:
                     self.nodes[index] = node
-            elif isinstance(leaf, nn.Parameter) and (is_sharded(leaf) or compat.has_fsdp2_modules()):
-                self.has_wrapped = True
+            elif isinstance(leaf, nn.Parameter) and is_sharded(leaf):
+                self.has_ddp_or_fsdp = True
             else:
                 self.local.append(leaf)
         if graph.has_custom_functions:  # One of them may reach parameters that the graph doesn't show.
-            self.has_wrapped = self.has_wrapped or bool(ddp_ids) or compat.has_fsdp2_modules()
+            self.has_ddp_or_fsdp = self.has_ddp_or_fsdp or bool(wrapped_ids)
             for index, parameter in registry.parameters().items():
-                if parameter.requires_grad and id(parameter) not in ddp_ids:
+                if parameter.requires_grad and id(parameter) not in wrapped_ids:
                     self.replicated.setdefault(index, parameter)
         # Whether `nodes` holds exactly the replicated parameters that will get a gradient.
         self.is_predictable = len(self.nodes) == len(self.replicated) and not graph.has_custom_functions

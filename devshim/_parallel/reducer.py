@@ -36,6 +36,8 @@ class GradientReducer:
 
     To overlap communication with the backward pass, call `send_offer` before it.
 
+    Each result is the sum over the ranks of `grad * share * extra_factor / applied_scale`, plus the deferred parts.
+
     Args:
         context: This rank's context.
         call: What all ranks must be doing.
@@ -185,7 +187,8 @@ class GradientReducer:
             deferred = deferred.to_sparse(1) if is_sparse else deferred.to_dense()
         if grad is None:
             return deferred
-        return add_gradients(None if deferred is None else deferred.to(grad.device), scaled(grad, self.factor()))
+        grad = scaled(grad, self.factor())
+        return grad if deferred is None else grad + deferred.to(grad.device)
 
     def finish(self) -> dict[int, torch.Tensor]:
         """Return the reduced gradient of each parameter that has one on any rank, by index."""

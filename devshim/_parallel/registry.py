@@ -90,7 +90,6 @@ class Registry:
         default_factory=weakref.WeakKeyDictionary
     )
     num_sharded: int = 0
-    has_synchronized_layers: bool = False
     # Every submodule of a replicated or sharded model, by a number that is the same on every rank.
     _modules: "dict[int, weakref.ref[nn.Module]]" = dataclasses.field(default_factory=dict)
     _num_modules: int = 0

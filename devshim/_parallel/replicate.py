@@ -53,7 +53,6 @@ def replicate(model: Replicable, *, sync_batchnorm: bool = False) -> Replicable:
         _register(context, module, is_loose=module is not model)
     if sync_batchnorm and (context.outside_solo.world_size > 1 or TOOL_HOOKS.marks_synchronized_layers):
         synchronize_batch_norms(module)
-        context.state(Registry).has_synchronized_layers = True
     return model
 
 

@@ -139,6 +139,12 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_held_by_torch(tensor: torch.Tensor) -> bool:
+    """Whether anything but Python refers to this tensor, such as an autograd graph that has saved it, or a view."""
+    count: int = tensor._use_count()  # type: ignore[attr-defined]
+    return count > 1
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """Return a number that is equal for tensors that share a storage. XLA's tensors have no `data_ptr()`."""
     identity: int = tensor.untyped_storage()._cdata
@@ -259,11 +265,19 @@ def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
-def has_fsdp2_modules() -> bool:
-    """Whether `fully_shard` manages a module in this process. Its parameters bear no mark while they are gathered."""
-    states = sys.modules.get("torch.distributed._composable_state")
-    references = [] if states is None else list(states._module_state_mapping.values())
-    return any(type(reference()).__name__ == "FSDPState" for reference in references)
+def fsdp2_parameter_ids() -> set[int]:
+    """Return the ids of the whole parameters that `fully_shard` has gathered, which bear no mark of it."""
+    module = sys.modules.get("torch.distributed._composable_state")
+    states = [] if module is None else [reference() for reference in module._module_state_mapping.values()]
+    # A state has a list of groups in torch's newest releases, and one or none before.
+    groups = [
+        group
+        for state in states
+        for group in getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        if group is not None
+    ]
+    managed = [parameter for group in groups for parameter in group.fsdp_params]
+    return {id(parameter._unsharded_param) for parameter in managed if hasattr(parameter, "_unsharded_param")}
 
 
 def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import time
 import weakref
 from unittest import mock
 
@@ -467,6 +468,85 @@ def test_the_default_weight_follows_a_loader_around_an_evaluation(ranks):
             with torch.no_grad():
                 list(map(model, held_out))
             api.backward(loss)
+        return gradients(model)
+
+    assert_equals_one_device(ranks, case)
+
+
+@on("cpu3 xla2")
+def test_a_second_pass_uses_the_buffer_that_this_ranks_forward_pass_used(ranks):
+    size = ranks.size
+
+    def case(api):
+        model = api.replicate(nn.Linear(4, 4))
+        model.register_buffer("noise", torch.zeros_like(model.bias.data))
+        x = api.share(torch.randn(6, 4))
+        if api is Plain:
+            noise_by_sample = torch.arange(size).repeat_interleave(6 // size)[:, None] + 1
+        else:
+            noise_by_sample = model.noise.fill_(devshim.rank() + 1)
+        loss = (model(x) * noise_by_sample).mean()
+        api.backward(loss, retain_graph=True)
+        api.backward(loss)
+        return gradients(model)
+
+    assert_equals_one_device(ranks, case)
+
+
+@on("cpu3")
+def test_inputs_of_any_form_and_a_call_under_no_grad(ranks):
+    def case(api):
+        model = api.replicate(network())
+        x, y = api.share(batch())
+        loss = F.cross_entropy(model(x), y)
+        api.backward(loss, retain_graph=True, inputs=model[0].parameters())
+        with torch.no_grad():
+            api.backward(loss, inputs=[torch.autograd.graph.get_gradient_edge(model[2].weight)])
+        return gradients(model)
+
+    assert_equals_one_device(ranks, case)
+
+
+@on("cpu2")
+def test_a_failed_pass_keeps_what_was_put_off(ranks):
+    def fail(_):
+        raise MemoryError
+
+    def case(api):
+        model = api.replicate(network(1100))
+        x = api.share(torch.randn(7, 4))
+        api.backward(model(x).mean(), sync=False)
+        if api is not Plain:
+            hidden = model[0](x)
+            hidden.register_hook(fail)
+            with pytest.raises(MemoryError):
+                api.backward(model[1:](hidden).mean(), weight=len(x))
+        api.backward(model(x).square().mean())
+        return gradients(model)
+
+    assert_equals_one_device(ranks, case)
+
+
+@on("cpu2")
+def test_a_custom_function_with_a_collective_of_its_own(ranks):
+    class Communicate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, is_distributed):
+            ctx.is_distributed = is_distributed
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            if ctx.is_distributed:
+                torch.distributed.all_reduce(torch.ones(3))
+            return grad, None
+
+    def case(api):
+        model = api.replicate(network(1100))
+        hidden = Communicate.apply(model[0](api.share(torch.randn(7, 4))), api is not Plain)
+        if api is not Plain and devshim.rank() == 1:
+            time.sleep(0.2)  # Rank 0's answer comes late, and this rank's at once.
+        api.backward(model[1:](hidden).mean())
         return gradients(model)
 
     assert_equals_one_device(ranks, case)

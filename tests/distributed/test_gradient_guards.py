@@ -94,6 +94,18 @@ def two_batches_with_different_shares():
         devshim.backward(model(first).mean() + model(second).mean())
 
 
+def own_rows_that_tie_once():
+    model = devshim.replicate(nn.Linear(2, 1))
+    for difference in (0, 1):
+        rows = devshim.gather(model(own_data(2, 2) * difference))
+        devshim.backward(rows.chunk(2)[devshim.rank()].sum(), "sum")
+
+
+def loose_parameter_beside_a_sharded_model():
+    temperature = nn.Parameter(devshim.to_device(torch.ones(())))
+    devshim.backward((devshim.shard(nn.Linear(2, 2))(own_data(2, 2)) * temperature).mean())
+
+
 def batches_read_ahead():
     model = devshim.replicate(nn.Linear(2, 1))
     for x in list(devshim.loader(DataLoader(torch.ones(7, 2), 4))):
@@ -112,12 +124,19 @@ def batches_read_ahead():
         (summed_loss, ['op="sum"']),
         (summed_after_each_micro_batch, ["only after the last micro-batch"]),
         (two_batches_with_different_shares, ["2 of 3", "weight=len(x)"]),
+        (own_rows_that_tie_once, ["equal on all ranks in one step and not in another"]),
         (batches_read_ahead, ["2 of 3 and 2 of 4", "weight=len(x)"]),
     ],
 )
 def test_one_warning_names_the_fault(ranks, program, phrases):
     [message] = warnings_of(ranks, program)
     assert all(phrase in message for phrase in phrases), message
+
+
+@on("cpu2")
+def test_a_sharded_model_does_not_hide_a_parameter_that_was_never_replicated(ranks):
+    [message] = warnings_of(ranks, loose_parameter_beside_a_sharded_model)
+    assert "temperature" in message
 
 
 @on("xla2")
@@ -288,14 +307,15 @@ def test_every_buffer_stays_equal(ranks, call):
 
 @pairs
 @pytest.mark.parametrize("on_device", [False, True])
-def test_nan_on_a_rank_with_weight_0_leaves_running_statistics_unharmed(ranks, on_device):
+def test_nan_on_a_rank_with_weight_0_leaves_the_buffers_unharmed(ranks, on_device):
     def work(rank):
-        norm = devshim.replicate(nn.BatchNorm1d(2, momentum=1))
+        model = devshim.replicate(Buffers())
         weight = devshim.to_device(torch.tensor(rank)) if on_device else rank
-        devshim.backward(norm(own_data(2, 2) * [math.nan, 1][rank]).mean(), weight=weight)
-        return norm.running_mean.tolist()
+        devshim.backward(model(own_data(2, 2) * [math.nan, 1][rank]).mean(), weight=weight, sync=False)
+        devshim.backward(model(own_data(2, 2)).mean())
+        return model.norm.running_mean.tolist(), model.running_max.item()
 
-    assert ranks.run(work) == [[11, 12]] * 2
+    assert ranks.run(work) == [([6, 7], 13)] * 2
 
 
 @on("cpu2")
