@@ -65,8 +65,7 @@ def test_a_fresh_install_runs_two_ranks_is_typed_and_has_the_command(tmp_path, s
     script(tmp_path, PLAIN_SCRIPT, "train.py")
     refused = subprocess.run([command, "migrate", "train.py"], cwd=tmp_path, capture_output=True, text=True)
     assert refused.returncode != 0 and "pip install" in refused.stderr and "Traceback" not in refused.stderr
-    with_extra = f"{requirement}[migrate]" if source == "wheel" else f"devshim[migrate] @ {requirement}"
-    run(python, "-m", "pip", "install", with_extra)
+    run(python, "-m", "pip", "install", "devshim[migrate]")  # devshim is there, so this adds only the extra.
     run(command, "migrate", "--write", "train.py", cwd=tmp_path)
     assert "devshim.backward(loss)" in (tmp_path / "train.py").read_text()
     run(command, "run", "--nprocs=2", "--backend=cpu", "train.py", cwd=tmp_path)
