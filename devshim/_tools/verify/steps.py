@@ -253,6 +253,11 @@ def _first_batch_that_differs(updates: Sequence[Update], expected: Update) -> Ba
 
 def _explain_gradient(run: Run, updates: Sequence[Update], expected: Update) -> str:
     if run.plan.backend != "cpu":
+        if not any(gradient.any() for gradient in updates[0].gradients):
+            return (
+                f"The optimizer's parameters get no gradient. On {run.plan.backend}, model.to(device) may make new "
+                "parameters, which an earlier optimizer doesn't have. Move the model with devshim.replicate alone."
+            )
         return (
             f"An operator gives another answer on {run.plan.backend}. A few steps in `with devshim.check():` name the "
             "known ones, and devshim.testing.assert_parity(model, x) finds the layer."

@@ -130,6 +130,13 @@ EDITS = {
         -a = Loader(x), th.device("cuda")
         +a = devshim.loader(Loader(x)), devshim.device()
     """,
+    "a move before DDP": """
+         net = nn.Linear(1, 1)
+        -net.to("cuda")
+        -net = nn.parallel.DistributedDataParallel(net)
+        +devshim.to_device(net)
+        +net = devshim.replicate(net)
+    """,
     "DDP": """
         -from torch.nn.parallel import DistributedDataParallel as DDP
          def main(rank, count):

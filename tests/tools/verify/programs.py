@@ -432,3 +432,12 @@ def sparse_stream(rank):
             optimizer.zero_grad()
             devshim.backward(F.cross_entropy(model(x), y))
             optimizer.step()
+
+
+def moved_late(rank):
+    model = make_model()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    devshim.replicate(model.to(devshim.device()))
+    for x, y in make_batches():
+        devshim.backward(F.cross_entropy(model(x), y))
+        optimizer.step()

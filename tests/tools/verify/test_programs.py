@@ -63,6 +63,10 @@ def test_a_program_with_noise_agrees_on_xla():
 
 
 @pytest.mark.xla
-def test_a_kernel_that_differs_on_xla_is_found():
-    [finding] = devshim.verify(programs.with_elu, steps=2, nprocs=1, backends=["xla"]).findings
-    assert re.search("Step 1 on 1 xla rank .* An operator gives another answer on xla", finding)
+@pytest.mark.parametrize(
+    ("program", "cause"),
+    [(programs.with_elu, "An operator gives another answer on xla"), (programs.moved_late, "may make new parameters")],
+)
+def test_a_fault_that_only_xla_has_is_found(program, cause):
+    [finding] = devshim.verify(program, steps=1, nprocs=1, backends=["xla"]).findings
+    assert re.search(f"Step 1 on 1 xla rank .*{cause}", finding)

@@ -42,6 +42,9 @@ def edit_moves(program: Program, rewriter: Rewriter) -> None:
             rewriter.replace(move, moved)
         elif _should_replicate(program, move):
             rewriter.replace(move, call("devshim.replicate", moved))
+        elif models.is_model(program, moved):
+            # On XLA, `.to` makes new parameters, and an optimizer that exists already would go on with the old ones.
+            rewriter.replace(move, call("devshim.to_device", moved))
         elif method_name(move) == "cuda" and (non_blocking := argument(move, 1, "non_blocking")):
             rewriter.replace(move, call(method(moved, "to"), expression("devshim.device()"), non_blocking=non_blocking))
         elif method_name(move) == "cuda":
