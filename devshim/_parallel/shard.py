@@ -87,7 +87,6 @@ def _register(context: RankContext, model: nn.Module, blocks: dict[str, nn.Modul
     watch_optimizers()
     if sync_batchnorm:
         synchronize_batch_norms(model)
-        context.state(Registry).has_synchronized_layers = True
 
 
 class _BlockByBlock:
