@@ -74,12 +74,11 @@ FAULTY = {
 
 # Each run of a rank costs about half a second, so the test suite takes these cases, on these numbers of ranks.
 # benchmarks/verify_table.py runs all of them, on the default number.
-CORRECT_IN_SUITE = {"classifier": 3, "noise of every kind": 2, "GAN": 3, "mixup": 2, "resumable": 2, "sharded": 2}
-CORRECT_IN_SUITE |= {"accumulation": 2, "per_rank": 2}
+CORRECT_IN_SUITE = {"classifier": 3, "noise of every kind": 2, "GAN": 2, "resumable": 2, "per_rank": 2}
 FAULTY_IN_SUITE = {
     **dict.fromkeys(["mean of means", "summed loss"], 3),
     **dict.fromkeys(["never reduced", "not replicated", "plain DataLoader", "shard=False", "early clipping"], 2),
-    **dict.fromkeys(["local metric", "local scheduler", "patient early stop", "crash", "mean over tokens"], 2),
+    **dict.fromkeys(["local metric", "local scheduler", "patient early stop", "crash"], 2),
     **dict.fromkeys(["forgot the optimizer", "forgot the scheduler", "forgot the loader", "forgot the generators"], 1),
     **dict.fromkeys(["forgot the average", "skipped step", "no step"], 1),
 }

@@ -27,7 +27,7 @@ def test_a_correct_program_has_no_finding(name):
     assert report.ok
     assert any(sentence.startswith("5 steps") for sentence in report.compared)
     was_resumed = any(sentence.startswith("Resuming") for sentence in report.compared)
-    assert was_resumed == (name in ("resumable", "sharded", "accumulation"))
+    assert was_resumed == (name == "resumable")
 
 
 @pytest.mark.parametrize("name", FAULTY_IN_SUITE)
