@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._ops.weights import apply_weight
 from .._utils.tensors import tensor_from_buffer
 from .registry import mask_of, union_of
 
@@ -113,14 +114,14 @@ def _compare_learning_rates(by_rank: tuple[LearningRates | None, ...]) -> str | 
 
 def _sum_inline(by_rank: Any, divisor: Any) -> list[Any]:
     """Sum each bucket into rank 0's bytes, in rank order, so that all ranks round alike."""
-    factors = [share_of(weight, divisor) / scale for weight, scale in zip(by_rank.weight, by_rank.applied_scale)]
+    are_shares_applied = all(share_of(w, divisor) == scale for w, scale in zip(by_rank.weight, by_rank.applied_scale))
     for bucket_by_rank in zip(*by_rank.inline):
         total, *others = (tensor_from_buffer(buffer, getattr(torch, dtype)) for dtype, buffer in bucket_by_rank)
-        if factors[0] == 0:
-            total.zero_()
-        elif factors[0] != 1:
-            total.mul_(factors[0])
-        for other, factor in zip(others, factors[1:]):
-            if factor:  # Even a NaN adds nothing then.
-                total.add_(other, alpha=factor)
+        if not are_shares_applied:
+            for flat, weight, scale in zip((total, *others), by_rank.weight, by_rank.applied_scale):
+                apply_weight(flat, weight / scale)
+        for other in others:
+            total.add_(other)
+        if not are_shares_applied and divisor:
+            total.div_(divisor)
     return [buffer for _, buffer in by_rank.inline[0]]
