@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -37,6 +39,7 @@ if is_installed("hypothesis"):
 
 def pytest_addoption(parser):
     parser.addoption("--require-all", action="store_true", help="fail a test that lacks its backend or a package")
+    parser.addoption("--skip-slow", action="store_true", help="leave out the tests in tests/slow_tests.txt")
     if not is_installed("pytest_timeout"):
         parser.addini("timeout", "has no effect without pytest-timeout")
 
@@ -44,6 +47,14 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not is_installed("pytest_timeout"):
         config.addinivalue_line("markers", "timeout: has no effect without pytest-timeout")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--skip-slow"):
+        lines = Path(__file__).with_name("slow_tests.txt").read_text().splitlines()
+        slow = re.compile("|".join(line for line in lines if line and not line.startswith("#")))
+        config.hook.pytest_deselected(items=[item for item in items if slow.search(item.nodeid)])
+        items[:] = [item for item in items if not slow.search(item.nodeid)]
 
 
 def report_missing(config, what):
