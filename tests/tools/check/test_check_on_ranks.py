@@ -81,7 +81,7 @@ def test_healthy_ranks_have_no_finding_and_each_step_counts_once(reports):
 
 def test_replicas_that_drift_apart(reports):
     [finding] = reports["unreduced"].findings
-    assert "drifted apart: Sequential.0.weight" in finding and "reduce_gradients" in finding
+    assert "drifted apart: Sequential.0.weight" in finding and "devshim.backward" in finding
 
 
 def test_ranks_that_train_on_the_same_data(reports):
