@@ -31,7 +31,7 @@ class FsdpSharder:
             sharded: Any = fully_shard(block, mesh=self._mesh, reshard_after_forward=True)
         # With this, FSDP2 sums and then divides. Asked for an average, torch 2.8's gloo would silently give the sum.
         sharded.set_force_sum_reduction_for_comms(True)
-        block.register_forward_pre_hook(_gather_outside_inference_mode, prepend=True)
+        block.register_forward_pre_hook(torch.compiler.disable(_gather_outside_inference_mode), prepend=True)
         block.register_forward_hook(_hide_views, prepend=True)
         owner_paths = set()
         for name, parameter in block.named_parameters(remove_duplicate=False):
@@ -42,7 +42,6 @@ class FsdpSharder:
             owner.register_load_state_dict_pre_hook(_spread_loaded_values)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _gather_outside_inference_mode(block: Any, args: Any) -> None:
     """FSDP2 keeps the buffers of its first all-gather, and training can't write to any made in inference mode."""
     if torch.is_inference_mode_enabled():

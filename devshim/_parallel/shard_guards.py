@@ -7,7 +7,7 @@ before it runs, and on what the backward pass will reach before that starts.
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -38,11 +38,10 @@ class ShardedModelGuard:
         self._is_in_devshim_backward = False
         self._metadata_key = f"devshim block of {id(self)}"
         for index, block in enumerate(blocks.values()):
-            block.register_forward_pre_hook(functools.partial(self._agree_on_block, index), prepend=True)
-            block.register_forward_pre_hook(functools.partial(self._note_whole_parameters, index))
-            block.register_forward_hook(functools.partial(self._mark_outputs, index))
+            block.register_forward_pre_hook(_block_hook(self._agree_on_block, index), prepend=True)
+            block.register_forward_pre_hook(_block_hook(self._note_whole_parameters, index))
+            block.register_forward_hook(_block_hook(self._mark_outputs, index))
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _agree_on_block(self, index: int, block: nn.Module, args: Any) -> None:
         if compat.is_in_backward_pass():  # Activation checkpointing repeats a block that was agreed on.
             return
@@ -55,7 +54,6 @@ class ShardedModelGuard:
         except MismatchError as error:
             raise MismatchError(f"{error}\n{_SAME_BLOCKS_HINT}") from None
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note_whole_parameters(self, index: int, block: nn.Module, args: Any) -> None:
         if index not in self._whole_parameters:
             # Those of inner blocks are still sharded, and those of outer blocks are not in this one.
@@ -74,7 +72,6 @@ class ShardedModelGuard:
                 "gives their gradients equal weights. Call devshim.backward(loss) in its place.",
             )
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _mark_outputs(self, index: int, block: nn.Module, args: Any, output: Any) -> None:
         for leaf in pytree.leaves(output):
             if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
@@ -128,6 +125,11 @@ class ShardedModelGuard:
                     seen.add(next_node)
                     pending.append(next_node)
         return block_indices, leaf_ids
+
+
+def _block_hook(method: Callable[..., None], index: int) -> Callable[..., None]:
+    """Keep a hook out of `torch.compile`'s graph. As a decorator, this would make `import devshim` seconds slower."""
+    return functools.partial(torch.compiler.disable(method), index)
 
 
 def _refuse_use_outside_forward(leaf: torch.Tensor) -> None:

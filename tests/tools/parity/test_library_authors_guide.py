@@ -23,7 +23,7 @@ def run_its_tests(folder, *library):
     (folder / "scorer.py").write_text("\n".join(library))
     (folder / "test_scorer.py").write_text(TESTS)
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
-    environment = os.environ | {"DEVSHIM_BACKEND": "xla"}
+    environment = os.environ | {"DEVSHIM_BACKEND": "xla", "PYTEST_ADDOPTS": ""}
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True).stdout
 
 
