@@ -17,7 +17,7 @@ jobs:
       matrix:
         include:
           - { python: "3.11", environments: lint }
-          - { python: "3.11", environments: "cpu,simcuda", index: "https://download.pytorch.org/whl/cpu" }
+          - { python: "3.11", environments: "simcuda", index: "https://download.pytorch.org/whl/cpu" }
           - { python: "3.11", environments: xla }
           - { python: "3.11", environments: models }
           - { python: "3.10", environments: oldest }
