@@ -1,6 +1,7 @@
 """A program written for devshim 0.1.0. It must keep working, so don't update it.
 
-Run as a script with that release, it wrote `mid_epoch_0_1_0.pt` and `results_0_1_0.pt`.
+Run as a script with that release, it wrote `mid_epoch_0_1_0.pt` and `results_0_1_0.pt`. It trains in
+float64, because batch normalisation over so few samples magnifies the rounding that differs between processors.
 """
 
 import itertools
@@ -22,12 +23,13 @@ class Noisy(Dataset):
         return 22
 
     def __getitem__(self, index):
-        return index, torch.randn(3) + index / 9 + random.random(), index % 2
+        return index, torch.randn(3, dtype=torch.float64) + index / 9 + random.random(), index % 2
 
 
 def train(rank, resume_from=None, save_to=None):
     rng = devshim.seed(0)
-    model = devshim.replicate(nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 2)))
+    first, last = nn.Linear(3, 8, dtype=torch.float64), nn.Linear(8, 2, dtype=torch.float64)
+    model = devshim.replicate(nn.Sequential(first, nn.BatchNorm1d(8, dtype=torch.float64), nn.Dropout(0.3), last))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
     batches = devshim.loader(DataLoader(Noisy(), 6, shuffle=True))
     state = {"model": model, "optimizer": optimizer, "batches": batches, "rng": rng, "step": 0}
