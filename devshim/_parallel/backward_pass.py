@@ -201,12 +201,17 @@ class BackwardPass:
         if not loss.requires_grad:
             self._accept_loss_without_graph()
             return
-        with torch.enable_grad():  # `loss.backward()` works under `no_grad` too.
-            loss = loss * (scale.to(loss.device) if isinstance(scale, torch.Tensor) else scale)
+        kwargs = self._kwargs
+        if isinstance(scale, float) and not kwargs and _is_real_cpu_scalar(loss):
+            # This saves two operators, which show in a small step.
+            kwargs = {"gradient": torch.full_like(loss, scale)}
+        else:
+            with torch.enable_grad():  # `loss.backward()` works under `no_grad` too.
+                loss = loss * (scale.to(loss.device) if isinstance(scale, torch.Tensor) else scale)
         channel = self._context.channel
         channel.lock.is_held_for_backward = True
         try:
-            loss.backward(**self._kwargs)
+            loss.backward(**kwargs)
         except BaseException:
             # If the user catches this, the ranks must not carry on as if the step had been whole.
             channel.details_for_next_call = (AFTER_FAILED_BACKWARD,)
@@ -275,3 +280,7 @@ class BackwardPass:
         factor = self._reducer.factor()
         for index in list(grads):
             self._store.defer(index, self._leaves.replicated[index], scaled(grads.pop(index), factor))
+
+
+def _is_real_cpu_scalar(loss: torch.Tensor) -> bool:
+    return type(loss) is torch.Tensor and loss.is_cpu and loss.ndim == 0 and loss.is_floating_point()

@@ -7,21 +7,27 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-_lock = threading.Lock()  # Replica threads share the set below.
-_ddp_wrappers: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+_lock = threading.Lock()  # Replica threads share the dictionary below.
+# The ids of each wrapper's parameters. DDP fixes those when it is built, so they are looked up once, on first use.
+_ddp_wrappers: "weakref.WeakKeyDictionary[nn.Module, set[int]]" = weakref.WeakKeyDictionary()
 
 
 def note_ddp_wrapper(module: nn.Module, *_: object) -> None:
     if isinstance(module, DistributedDataParallel):
         with _lock:
-            _ddp_wrappers.add(module)
+            _ddp_wrappers[module] = set()
 
 
 def ddp_parameter_ids() -> set[int]:
     if not _ddp_wrappers:
         return set()
     with _lock:
-        return {id(parameter) for wrapper in _ddp_wrappers for parameter in wrapper.parameters()}
+        all_ids: set[int] = set()
+        for wrapper, ids in _ddp_wrappers.items():
+            if not ids:
+                ids.update(map(id, wrapper.parameters()))
+            all_ids |= ids
+        return all_ids
 
 
 # DDP leaves no mark on its parameters, and may wrap a model before any call to devshim. It is seen when it adopts
