@@ -34,6 +34,8 @@ class Mover:
         return pytree.map_leaves(self._move_leaf, tree, has_own_to)
 
     def _move_leaf(self, leaf: Any) -> Any:
+        if type(leaf) is torch.Tensor and self._dtype is None and leaf.device == self._device:
+            return leaf  # After a loader, every tensor is there already, and asking is much faster than `.to`.
         if id(leaf) in self._moved:
             return self._moved[id(leaf)][1]
         if isinstance(leaf, torch.Tensor):
