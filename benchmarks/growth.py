@@ -45,13 +45,18 @@ def measure_sizes(_, folder):
         devshim.print(f"| tenfold {name}, 2 ranks | {duration(statistics.median(times[1]))} | 10x | {figures} |")
 
     batches = devshim.loader(DataLoader(range(10_000_000), 1000, shuffle=True))
-    next(iter(batches))
-    state = batches.state_dict()
-    state["inside"] |= {"steps": 9_900, "samples": 9_900_000}
+    for _ in batches:
+        state = batches.state_dict()
+        break
+    state["steps_in_pass"] = 9_900
+    state["sweep"] |= {"steps": 9_900, "samples": 9_900_000}
     batches.load_state_dict(state)
     start = time.perf_counter()
-    next(iter(batches))
-    devshim.print(f"| resuming at 99% of 10 million samples | | | {duration(time.perf_counter() - start)} |")
+    rest = iter(batches)
+    next(rest)
+    seconds = time.perf_counter() - start
+    assert sum(1 for _ in rest) == 99
+    devshim.print(f"| resuming at 99% of 10 million samples | | | {duration(seconds)} |")
 
 
 def time_collectives(_):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from timing import duration
 
-FILES = 300
+FILES = 1000
 HEADER = """\
 import torch
 import torch.nn.functional as F
@@ -71,6 +71,6 @@ def migration():
     baseline = (time.perf_counter() - start) * 10
     print(
         f"| migrating {FILES} scripts of {SCRIPT.count(chr(10))} lines | LibCST with no edits, {duration(baseline)} | "
-        f"60 s for 1,000 | devshim {seconds / baseline:.2f}x, {duration(seconds * 1000 / FILES)} for 1,000 |",
+        f"60 s | devshim {seconds / baseline:.2f}x, {duration(seconds)} |",
         flush=True,
     )
