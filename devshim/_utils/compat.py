@@ -8,8 +8,10 @@ import _signal  # type: ignore[import-not-found]
 import atexit
 import contextlib
 import functools
+import glob
 import multiprocessing
 import multiprocessing.util
+import pathlib
 import random
 import subprocess
 import sys
@@ -67,6 +69,12 @@ def is_being_imported(module: types.ModuleType) -> bool:
 def call_before_daemon_children_are_ended(callback: Callable[[], None]) -> None:
     """Call this at exit, before multiprocessing ends its children. A process that it started skips `atexit`."""
     multiprocessing.util.Finalize(None, callback, exitpriority=0)
+
+
+def classes_that_hold_file_functions() -> list[type]:
+    """Return the classes through which `pathlib` calls `os.unlink` and its like, in Python 3.10 and from 3.13 on."""
+    owners = (getattr(pathlib, "_NormalAccessor", None), getattr(glob, "_StringGlobber", None))
+    return [owner for owner in owners if owner is not None]
 
 
 def is_lru_cached(obj: object) -> bool:

@@ -3,6 +3,8 @@
 import re
 import sys
 import textwrap
+from os import listdir, remove
+from pathlib import Path
 
 import pytest
 import torch
@@ -109,6 +111,41 @@ def test_checkpoints_that_are_listed_copied_and_removed_are_those_of_the_run(ver
     assert {path.name: path.read_text() for path in tmp_path.glob("out/*")} == dict.fromkeys(
         names, "Loading this would fail."
     )
+
+
+def test_file_functions_that_were_imported_by_name_leave_the_users_checkpoint_alone(tmp_path, monkeypatch):
+    def train(rank):
+        model = devshim.replicate(torch.nn.Linear(4, 1))
+        devshim.backward(model(devshim.split(torch.ones(2, 4))).mean())
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        devshim.save(model, "run.pt")
+        if rank == 0:
+            assert listdir() == [path.name for path in Path().glob("*.pt")] == ["run.pt"]
+            Path("run.pt").rename("best.pt")
+            assert Path("best.pt").read_bytes().startswith(b"PK")
+            remove("best.pt")
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run.pt").write_text("The user's own.")
+    assert devshim.verify(train, nprocs=2, backends=["cpu"]).findings == []
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"run.pt": "The user's own."}
+
+
+def test_a_script_sends_such_functions_to_the_ranks_that_it_spawns(verify, tmp_path):
+    (tmp_path / "run.pt").write_text("Loading this would fail.")
+    script = """
+        from os import remove
+
+        def train_and_clean_up(rank, x):
+            train(rank, x, "run.pt")
+            if rank == devshim.world_size() - 1:
+                remove("run.pt")
+
+        devshim.spawn(train_and_clean_up, (torch.randn(40, 4),))
+    """
+    exit_code, report, _ = verify(script, "--nprocs", "2")
+    assert exit_code == 0, report
+    assert (tmp_path / "run.pt").read_text() == "Loading this would fail."
 
 
 def test_a_file_that_the_script_needs_is_copied(verify, tmp_path):

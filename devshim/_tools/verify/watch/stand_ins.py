@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ...._utils.rng import derive_seed
+from .patching import Patch, install_patches
 
 _ONE_PATH_FUNCTIONS = ((os, "stat"), (os, "lstat"), (os, "remove"), (os, "unlink"), (io, "open"))
 _TWO_PATH_FUNCTIONS = (
@@ -52,13 +53,15 @@ class StandIns:
 
     def install(self) -> None:
         _temporary_folder_pattern()  # Finding the folder opens files, so this must come first.
-        for owner, name in _ONE_PATH_FUNCTIONS:
-            _patch(owner, name, self._call_with_one_path)
-        for owner, name in _TWO_PATH_FUNCTIONS:
-            _patch(owner, name, self._call_with_two_paths)
+        install_patches(
+            [
+                *(Patch(module, name, self._call_with_one_path) for module, name in _ONE_PATH_FUNCTIONS),
+                *(Patch(module, name, self._call_with_two_paths) for module, name in _TWO_PATH_FUNCTIONS),
+                Patch(os, "listdir", self._list_names),
+                Patch(os, "scandir", self._list_entries),
+            ]
+        )
         builtins.open = io.open
-        _patch(os, "listdir", self._list_names)
-        _patch(os, "scandir", self._list_entries)
 
     def redirect(self, key: str) -> str:
         """Return the file that stands in for this one from now on."""
@@ -114,12 +117,6 @@ class StandIns:
         own = [_Entry(path, name) for name in sorted(names) if os.path.exists(os.path.join(path, name))]
         with scandir(path) as entries:
             return _Listing([*(entry for entry in entries if _without_numbers(entry.name) not in hidden), *own])
-
-
-def _patch(owner: Any, name: str, call: Callable[..., Any]) -> None:
-    func = getattr(owner, name)
-    # As with a built-in, a class that holds the new function doesn't make it a method.
-    setattr(owner, name, staticmethod(functools.wraps(func)(functools.partial(call, func))))
 
 
 class _Entry:
