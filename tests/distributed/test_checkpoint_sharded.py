@@ -28,7 +28,8 @@ def build(seed, sharded=False, device="cpu", kind=torch.optim.Adam):
 
         mesh = init_device_mesh("cpu", (devshim.world_size(),))
         for module in (model[1], model):
-            fully_shard(module, mesh=mesh)
+            # Asked for a mean, torch 2.8's gloo gives the sum. With this, FSDP2 divides by itself.
+            fully_shard(module, mesh=mesh).set_force_sum_reduction_for_comms(True)
     return {"model": model, "optimizer": kind(model.parameters(), lr=1e-3)}
 
 

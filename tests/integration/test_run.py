@@ -11,7 +11,7 @@ import devshim
 from devshim import _cli
 from devshim._launch import supervisor
 
-from support.worlds import World, free_port, on, script, torchrun
+from support.worlds import World, free_port, on, script, torchrun, without_gloo_lines
 
 WHOLE_SCRIPT = """
     import atexit, dataclasses, logging, sys, torch, devshim
@@ -48,7 +48,8 @@ def command(tmp_path, monkeypatch, capsys):
             code = _cli.main()
         except SystemExit as system_exit:
             code = system_exit.code
-        return code, *capsys.readouterr()
+        out, err = capsys.readouterr()
+        return code, without_gloo_lines(out), err
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))

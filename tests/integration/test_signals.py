@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 import devshim
 from devshim._runtime import hooks, signals
 
-from support.worlds import World, free_port, on, script, wait_until
+from support.worlds import World, free_port, on, read_line, script, wait_until
 
 CPU1, CPU2 = World("cpu", 1), World("cpu", 2)
 
@@ -175,7 +175,7 @@ def test_signals_to_every_process_of_a_program_again_and_again(tmp_path, launche
     command = [sys.executable, *LAUNCHERS[launcher], *port, script(tmp_path, PROGRAM)]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"DEVSHIM_BACKEND": "cpu"}, **options) as program:
-        assert program.stdout.readline() == "watching\n"
+        assert read_line(program.stdout) == "watching\n"
         descendants = psutil.Process(program.pid).children(recursive=True)
         if launcher == "torchrun":
             program.terminate()  # It passes this on to each rank's process group.

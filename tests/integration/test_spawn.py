@@ -18,7 +18,7 @@ from devshim import _backends
 from devshim._backends import eager
 from devshim._launch import supervisor
 
-from support.worlds import World, each_kind, everywhere, on, python, script
+from support.worlds import World, each_kind, everywhere, on, python, script, without_gloo_lines
 
 CPU1, CPU2 = World("cpu", 1), World("cpu", 2)
 
@@ -52,7 +52,7 @@ def test_results_come_in_order_on_the_cpu_and_one_line_says_what_ran(world, caps
     out, err = capsys.readouterr()
     (line,) = [line for line in err.splitlines() if line.startswith("devshim")]
     label = "xla (CPU platform, not a TPU)" if world.backend == "xla" else world.backend
-    assert out == "é from rank 0\n"
+    assert without_gloo_lines(out) == "é from rank 0\n"
     assert line.startswith(f"devshim: {world.size} rank{'s' * (world.size > 1)} on {label}")
 
 
