@@ -7,13 +7,30 @@ from collections.abc import Iterator
 logger = logging.getLogger("devshim")
 
 
-@contextlib.contextmanager
-def log_and_ignore(action: str, *error_types: type[BaseException]) -> Iterator[None]:
+def log_and_ignore(action: str, *error_types: type[BaseException]) -> contextlib.AbstractContextManager[None]:
     """Like `contextlib.suppress`, but log what was ignored. `action` completes the phrase "Could not ..."."""
-    try:
-        yield
-    except error_types as error:
-        logger.debug("Could not %s: %r", action, error)
+    return _LogAndIgnore(action, error_types)
+
+
+class _LogAndIgnore:
+    """From Python 3.12 on, a generator that did this would leave the error's frames in a reference cycle.
+
+    Those of a failed `Connection.send` hold a view of a BytesIO, and collecting that can crash the interpreter.
+    """
+
+    def __init__(self, action: str, error_types: tuple[type[BaseException], ...]) -> None:
+        self._action = action
+        self._error_types = error_types
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, self._error_types):
+            return False
+        if logger.isEnabledFor(logging.DEBUG):
+            logger.debug("Could not %s: %s", self._action, repr(error))  # A handler may keep the record's arguments.
+        return True
 
 
 @contextlib.contextmanager
