@@ -147,7 +147,9 @@ def test_ranks_take_turns_in_pdb_and_nobody_times_out(world, type_in, capsys):
         values.append(10)
         return devshim.reduce(sum(values), "sum")
 
-    asked = type_in({rank: ["n", "p values", "values.append(100)", 1.3, "c"] for rank in range(2)})
+    # From Python 3.13 on, pdb stops on the line of `breakpoint()` and not on the next, so `n` would differ.
+    to_last_line = f"until {work.__code__.co_firstlineno + 4}"
+    asked = type_in({rank: [to_last_line, "p values", "values.append(100)", 1.3, "c"] for rank in range(2)})
     assert world.spawn(work, timeout=1) == [221, 221]
     assert asked in ([0] * 4 + [1] * 4, [1] * 4 + [0] * 4)
     out = capsys.readouterr().out
