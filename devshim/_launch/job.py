@@ -8,6 +8,7 @@ copy of.
 """
 
 import contextlib
+import ctypes
 import inspect
 import io
 import linecache
@@ -27,6 +28,7 @@ from .._utils.log import log_and_ignore
 from .._utils.pickling import Pickler, explain_pickling_errors, is_module_pickled_by_value, loads_with_references
 
 _BUFFER_ALIGNMENT = 64
+_MFD_CLOEXEC = 1
 
 
 class ByteRange(NamedTuple):
@@ -118,10 +120,14 @@ def dumps_for_caller(obj: object, definitions: Sequence[Any]) -> bytes:
 
 
 def _open_file_in_memory() -> IO[bytes]:
-    if sys.platform == "linux":
-        # Unlike /dev/shm, which containers keep small, a memfd is limited by memory alone.
-        return open(os.memfd_create("devshim"), "w+b")
-    return tempfile.TemporaryFile()
+    if sys.platform != "linux":
+        return tempfile.TemporaryFile()
+    # Unlike /dev/shm, which containers keep small, a memfd is limited by memory alone. conda's Pythons are built
+    # without `os.memfd_create`, but every C library that torch runs on has the call.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"devshim", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return open(descriptor, "w+b")
 
 
 def _name_unpicklable_variable(fn: Any, definitions: list[Any]) -> str:
