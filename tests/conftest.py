@@ -81,6 +81,8 @@ def pytest_runtest_setup(item):
     # On a real GPU, the mistakes that these tests look for would go unnoticed or fail by chance.
     if item.get_closest_marker("simulated") and not simcuda.is_active():
         pytest.skip("needs simulated GPUs: python tests/simcuda pytest -m cuda")
+    if item.get_closest_marker("nccl") and not torch.version.cuda:
+        report_missing(item.config, "a CUDA build of torch")
     for marker in item.iter_markers():
         for package in marker.args if marker.name == "needs" else PACKAGES_BY_MARKER.get(marker.name, ()):
             if not is_installed(package):

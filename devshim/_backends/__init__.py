@@ -2,7 +2,16 @@
 
 from .dtypes import narrow_for_device
 from .process_groups import has_default_group
-from .protocol import REDUCE_FUNCTIONS, Backend, Communicator, GraphCounts, LaunchPlan, RankInfo, RendezvousInfo
+from .protocol import (
+    LOOPBACK_ADDRESS,
+    REDUCE_FUNCTIONS,
+    Backend,
+    Communicator,
+    GraphCounts,
+    LaunchPlan,
+    RankInfo,
+    RendezvousInfo,
+)
 from .selection import (
     Selection,
     available_backends,
@@ -15,6 +24,7 @@ from .sharding_choice import Sharder, make_sharder
 from .torch_settings import TorchSettings, full_precision
 
 __all__ = [
+    "LOOPBACK_ADDRESS",
     "REDUCE_FUNCTIONS",
     "Backend",
     "Communicator",

@@ -34,8 +34,6 @@ class EagerBackend:
         self.name = name
         self.widest_float = torch.float32 if name in ("mps", "tpu") else torch.float64
         self._is_accelerator = name != "cpu"
-        # TorchTPU gives each process one device, which the process can't change.
-        self._is_torch_tpu = name == "tpu"
         self._copy_streams: dict[torch.device, torch.Stream] = {}
 
     def label(self) -> str:
@@ -52,9 +50,7 @@ class EagerBackend:
                 f"nprocs is {nprocs}, but {self.name} has {counted(num_devices, 'device')} here. "
                 f"Pass at most {num_devices}, or None for all. To try {nprocs} ranks anyway, use the backend 'cpu'."
             )
-        if self._is_torch_tpu and num_processes > 1:
-            torch.get_device_module(self.name).distributed.set_tpu_launch_env(nproc_per_node=num_processes)
-        return LaunchPlan(num_processes, environment, needs_torchrun_variables=self._is_torch_tpu)
+        return LaunchPlan(num_processes, environment)
 
     def plan_sharded_launch(self, nprocs: int | None) -> LaunchPlan:
         return self.plan_launch(nprocs)
@@ -67,8 +63,6 @@ class EagerBackend:
     def device(self, rank_info: RankInfo) -> torch.device:
         if not self._is_accelerator:
             return _CPU
-        if self._is_torch_tpu:
-            return torch.device(self.name, torch.accelerator.current_device_index())
         index = self._device_index(rank_info)
         num_devices = torch.accelerator.device_count()
         if index >= num_devices:
@@ -114,18 +108,16 @@ class EagerBackend:
         return hasattr(device_module, "is_initialized") and device_module.is_initialized()
 
     def _make_current(self, device: torch.device) -> None:
-        if self._is_accelerator and not self._is_torch_tpu and torch.accelerator.device_count() > 1:
+        if self._is_accelerator and torch.accelerator.device_count() > 1:
             torch.accelerator.set_device_index(device)
 
     def init_process_group(self, device: torch.device, rendezvous: RendezvousInfo) -> Callable[[], None]:
-        if rendezvous.rank_info.world_size == 1 or process_groups.has_default_group():
-            return lambda: None
-        self._make_current(device)
-        process_groups.init_default_group(device, rendezvous)
-        return process_groups.destroy_default_group
+        if not process_groups.has_default_group():
+            self._make_current(device)
+        return process_groups.init_default_group(device, rendezvous)
 
     def comm_device(self, rank_info: RankInfo) -> torch.device:
-        return self.device(rank_info)
+        return _CPU if self.name == "mps" else self.device(rank_info)  # No library has collectives for MPS.
 
     def make_communicator(self, comm_device: torch.device, rendezvous: RendezvousInfo) -> Communicator:
         return process_groups.ProcessGroupCommunicator(comm_device, rendezvous)

@@ -48,7 +48,8 @@ def unused_accelerator_hint() -> str | None:
         return f"This machine has {name}, which is unused. To use it, ask for the backend {name!r}."
     if num_tpu_chips() or "TPU_ACCELERATOR_TYPE" in os.environ:
         if not (is_installed("torch_xla") and is_installed("libtpu")):
-            return "This machine has a TPU, but not its software. Run: pip install 'torch_xla[tpu]'"
+            package = "torch-tpu" if torch.__version__ >= "2.11" else "'torch_xla[tpu]'"
+            return f"This machine has a TPU, but not its software. Run: pip install {package}"
         return "This machine has a TPU. To use it, unset PJRT_DEVICE and ask for no other backend."
     gpus_are_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if not gpus_are_hidden and any(ROOT.glob("dev/nvidia[0-9]*")):

@@ -5,14 +5,17 @@ import datetime
 import os
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
+from .._utils import compat
 from .._utils.errors import BackendError
-from .protocol import RendezvousInfo
+from . import through_cpu
+from .protocol import LOOPBACK_ADDRESS, RendezvousInfo
 
 # Connecting takes a moment even when every rank is on time, and a timedelta has a largest value.
 _MIN_TIMEOUT_SECONDS = 30.0
@@ -30,27 +33,57 @@ def default_group_libraries() -> dict[str, str]:
     return dict(entry.split(":") for entry in dist.get_backend_config().split(","))
 
 
-def init_default_group(device: torch.device, rendezvous: RendezvousInfo) -> None:
-    """Create the default group, for CPU tensors and for those on `device`."""
-    libraries = "gloo"
-    if device.type != "cpu":
-        libraries = f"cpu:gloo,{device.type}:{dist.Backend.default_device_backend_map[device.type]}"
-    _use_loopback_on_a_single_node(rendezvous)
+def init_default_group(device: torch.device, rendezvous: RendezvousInfo) -> Callable[[], None]:
+    """Create the default group, for CPU tensors and for those on `device`. Return a function that destroys it.
+
+    Other libraries learn the rank and the size from it, so one rank has a group too, if gloo alone can serve it.
+    """
+    rank_info = rendezvous.rank_info
+    uses_gloo_alone = device.type in ("cpu", *through_cpu.DISPATCH_KEYS)
+    if rank_info.world_size == 1 and device.type == "cuda":  # Starting NCCL would cost time and the GPU's memory.
+        uses_gloo_alone = True
+    if has_default_group() or rank_info.shares_process or (rank_info.world_size == 1 and not uses_gloo_alone):
+        return lambda: None
+    if device.type in through_cpu.DISPATCH_KEYS:
+        through_cpu.install(device.type)
+    library = "gloo" if uses_gloo_alone else dist.Backend.default_device_backend_map[device.type]
+    if library == "nccl":
+        _check_each_rank_has_its_own_gpu(device, rendezvous)
+    _choose_interfaces(rendezvous)
+    store = rendezvous.new_store()
     excepthook = sys.excepthook
-    dist.init_process_group(
-        libraries,
-        store=rendezvous.new_store(),
-        rank=rendezvous.rank_info.rank,
-        world_size=rendezvous.rank_info.world_size,
-        timeout=_group_timeout(rendezvous),
-    )
+    with _without_native_stdout():
+        dist.init_process_group(
+            library if uses_gloo_alone else f"cpu:gloo,{device.type}:{library}",
+            store=store,
+            rank=rank_info.rank,
+            world_size=rank_info.world_size,
+            timeout=_group_timeout(rendezvous),
+            # From torch 2.16 on, NCCL would otherwise take the GPU that LOCAL_RANK or the rank suggests.
+            device_id=device if library == "nccl" else None,
+        )
     # torch installs a hook that puts the rank before every line of a traceback, even after the group is gone.
     sys.excepthook = excepthook
+    return _destroy_default_group
 
 
-def destroy_default_group() -> None:
+def _destroy_default_group() -> None:
     if dist.is_initialized():  # The user's function may have destroyed it.
         dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _without_native_stdout() -> Iterator[None]:
+    """In torch 2.8 and 2.9, gloo prints a line on each rank as it connects."""
+    if torch.__version__ >= "2.10":
+        yield
+        return
+    with open(os.dup(1), "wb") as stdout, open(os.devnull, "wb") as null:
+        os.dup2(null.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(stdout.fileno(), 1)
 
 
 class ProcessGroupCommunicator:
@@ -72,13 +105,13 @@ class ProcessGroupCommunicator:
         if library not in ("gloo", "nccl"):  # The others can't be built without registering them.
             init_default_group(device, rendezvous)
             return
-        _use_loopback_on_a_single_node(rendezvous)
-        group_class: Any = dist.ProcessGroupGloo if library == "gloo" else dist.ProcessGroupNCCL
-        store = rendezvous.new_store()
+        _choose_interfaces(rendezvous)
+        arguments = (rendezvous.new_store(), rendezvous.rank_info.rank, self._world_size, _group_timeout(rendezvous))
         with self._on_device():
-            self._private_group = group_class(
-                store, rendezvous.rank_info.rank, self._world_size, _group_timeout(rendezvous)
-            )
+            if library == "gloo":
+                self._private_group = dist.ProcessGroupGloo(*arguments)
+            else:
+                self._private_group = compat.new_nccl_group(*arguments, device)
 
     def all_reduce(self, flat: torch.Tensor, op: str) -> torch.Tensor:
         options = dist.AllreduceOptions()
@@ -90,20 +123,20 @@ class ProcessGroupCommunicator:
     def start_sum(self, flat: torch.Tensor) -> Callable[[], object]:
         return self._start("allreduce", [flat], dist.AllreduceOptions())
 
-    # The next two send raw bytes, because neither gloo nor NCCL knows every dtype.
-
     def all_gather(self, flat: torch.Tensor) -> torch.Tensor:
-        rows = flat.new_empty(self._world_size, len(flat))
-        wait = self._start("allgather", [list(rows.view(torch.uint8))], [flat.view(torch.uint8)])
+        data = _as_bytes(flat)
+        rows = data.new_empty(self._world_size, len(data))
+        wait = self._start("allgather", [list(rows)], [data])
         wait()
-        return rows
+        return _from_bytes(rows, flat.dtype)
 
     def broadcast(self, flat: torch.Tensor, src: int) -> torch.Tensor:
         options = dist.BroadcastOptions()
         options.rootRank = src
-        wait = self._start("broadcast", [flat.view(torch.uint8)], options)
+        data = _as_bytes(flat)
+        wait = self._start("broadcast", [data], options)
         wait()
-        return flat
+        return _from_bytes(data, flat.dtype)
 
     def _start(self, collective: str, *arguments: object) -> Callable[[], None]:
         """Start one of the group's collectives. Return a function that waits for it."""
@@ -124,6 +157,21 @@ class ProcessGroupCommunicator:
         return torch.accelerator.device_index(self._device.index)
 
 
+def _as_bytes(flat: torch.Tensor) -> torch.Tensor:
+    """No library knows every dtype. TorchTPU can't view bytes as booleans or as complex numbers."""
+    if flat.dtype is torch.bool:
+        return flat.to(torch.uint8)
+    return (torch.view_as_real(flat).flatten() if flat.is_complex() else flat).view(torch.uint8)
+
+
+def _from_bytes(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if dtype is torch.bool:
+        return data.to(dtype)
+    if dtype.is_complex:
+        return torch.view_as_complex(data.view(dtype.to_real()).unflatten(-1, (-1, 2)))
+    return data.view(dtype)
+
+
 def _check_each_rank_has_its_own_gpu(device: torch.device, rendezvous: RendezvousInfo) -> None:
     """NCCL would fail with "invalid usage". An index proves nothing, since each rank may see other GPUs."""
     properties = torch.cuda.get_device_properties(device)
@@ -141,7 +189,13 @@ def _group_timeout(rendezvous: RendezvousInfo) -> datetime.timedelta:
     return datetime.timedelta(seconds=min(max(rendezvous.timeout, _MIN_TIMEOUT_SECONDS), _MAX_TIMEOUT_SECONDS))
 
 
-def _use_loopback_on_a_single_node(rendezvous: RendezvousInfo) -> None:
-    if rendezvous.rank_info.is_single_node:
+def _choose_interfaces(rendezvous: RendezvousInfo) -> None:
+    """Left alone, gloo listens at whatever the host's name resolves to. On Debian, no other node can reach that."""
+    address = rendezvous.node_address()
+    if address == LOOPBACK_ADDRESS:
         for name, interface in LOOPBACK_VARIABLES.items():
             os.environ.setdefault(name, interface)
+        return
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == address for entry in entries):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -13,6 +13,11 @@ from .._utils.errors import BackendError
 MAX_PROCESSES = 128
 # The elementwise function behind each reduce op.
 REDUCE_FUNCTIONS: dict[str, Any] = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum, "prod": torch.mul}
+LOOPBACK_ADDRESS = "127.0.0.1"
+TPU_IS_HELD = (
+    "This process already holds the TPU, so spawn()'s ranks can't have it. Restart Python "
+    "(in a notebook, the kernel), and use the device only inside the function that you spawn."
+)
 
 
 class RankInfo(NamedTuple):
@@ -23,11 +28,21 @@ class RankInfo(NamedTuple):
     local_rank: int = 0
     local_world_size: int | None = 1  # The number of ranks on this node, or None if the launcher didn't say.
     is_local_rank_known: bool = True  # If the launcher didn't say, `local_rank` is just the rank.
+    shares_process: bool = False  # It is one of several replica threads in its process.
 
     @property
     def is_single_node(self) -> bool:
         """Whether all ranks are known to be on this node."""
         return self.local_world_size == self.world_size
+
+    def as_variables(self) -> dict[str, str]:
+        """Return torchrun's variables for this rank, which other libraries read."""
+        return {
+            "RANK": str(self.rank),
+            "WORLD_SIZE": str(self.world_size),
+            "LOCAL_RANK": str(self.local_rank),
+            "LOCAL_WORLD_SIZE": str(self.local_world_size),
+        }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,18 +57,19 @@ class LaunchPlan:
     # The device's runtime numbers the ranks, and a process may run several, each in a replica thread.
     uses_replicas: bool = False
     # The device's library reads torchrun's variables when torch is imported, so each rank needs a new interpreter.
-    needs_torchrun_variables: bool = False
+    needs_new_interpreters: bool = False
     # What the start-up line says is used, if that is more than the backend's own label.
     label: str | None = None
 
 
 class RendezvousInfo(NamedTuple):
-    """What a backend may use to connect to the other ranks. All ranks call the two functions together."""
+    """What a backend may use to connect to the other ranks. All ranks call each function together."""
 
     rank_info: RankInfo
     timeout: float
     new_store: Callable[[], "dist.Store"]  # Returns an empty store that all ranks share.
     all_gather: Callable[[Any], list[Any]]  # Gathers a small Python value through the control channel.
+    node_address: Callable[[], str]  # Returns an IP address of this node that the other ranks can reach.
 
 
 class GraphCounts(NamedTuple):

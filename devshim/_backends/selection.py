@@ -9,10 +9,11 @@ import torch
 from .._utils.arguments import check_choice, is_variable_on
 from .._utils.errors import BackendError
 from .._utils.text import counted
-from . import eager, hardware, sharding_spmd, xla, xla_compat
+from . import eager, hardware, sharding_spmd, torch_tpu, xla, xla_compat
 from .protocol import Backend, BackendUnavailable, RankInfo
 
 _NAMES = ("cpu", "cuda", "xla", "mps", "xpu", "tpu", "hpu", "mtia")
+_OWN_CLASSES: dict[str, type[Backend]] = {"xla": xla.XlaBackend, "tpu": torch_tpu.TorchTpuBackend}
 _instances: dict[str, Backend] = {}
 
 
@@ -49,10 +50,12 @@ def select_backend(name: str | None = None) -> Selection:
         return Selection(get_backend("xla"), Reason.XLA_STARTED)
     if name := eager.default_group_backend():
         return Selection(get_backend(name), Reason.PROCESS_GROUP)
-    if xla.has_tpu():
+    accelerator = hardware.accelerator_type()
+    # No torch suits both TorchTPU and torch_xla, so where the first has loaded, the second is a leftover.
+    if accelerator != "tpu" and xla.has_tpu():
         return Selection(get_backend("xla"), Reason.TPU)
-    if name := hardware.accelerator_type():
-        return Selection(get_backend(name), Reason.ACCELERATOR)
+    if accelerator:
+        return Selection(get_backend(accelerator), Reason.ACCELERATOR)
     return Selection(get_backend("cpu"), Reason.NO_ACCELERATOR)
 
 
@@ -75,7 +78,7 @@ def _get_instance(name: str) -> Backend:
             _instances["spmd"] = sharding_spmd.SpmdBackend()
         return _instances["spmd"]
     if name not in _instances:
-        backend = xla.XlaBackend() if name == "xla" else eager.EagerBackend(name)
+        backend = _OWN_CLASSES[name]() if name in _OWN_CLASSES else eager.EagerBackend(name)
         # Replica threads may get here at once, and must all end up with the same instance.
         _instances.setdefault(name, backend)
     return _instances[name]

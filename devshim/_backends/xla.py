@@ -11,6 +11,7 @@ import importlib
 import importlib.metadata
 import math
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -22,8 +23,9 @@ from .._utils.errors import BackendError
 from .._utils.log import keep_root_handlers
 from .._utils.text import counted
 from . import hardware, xla_compat, xla_patches
-from .process_groups import LOOPBACK_VARIABLES, ProcessGroupCommunicator
+from .process_groups import LOOPBACK_VARIABLES, ProcessGroupCommunicator, init_default_group
 from .protocol import (
+    TPU_IS_HELD,
     BackendUnavailable,
     Communicator,
     GraphCounts,
@@ -57,8 +59,14 @@ def replica_rank_info() -> RankInfo | None:
     runtime = sys.modules["torch_xla"].runtime
     if not xla_compat.is_replication_set_up() or runtime.world_size() == 1:
         return None
-    local_world_size = runtime.local_process_count() * runtime.addressable_device_count()
-    return RankInfo(runtime.global_ordinal(), runtime.world_size(), runtime.local_ordinal(), local_world_size)
+    num_threads = runtime.addressable_device_count()
+    return RankInfo(
+        runtime.global_ordinal(),
+        runtime.world_size(),
+        runtime.local_ordinal(),
+        runtime.local_process_count() * num_threads,
+        shares_process=num_threads > 1,
+    )
 
 
 class XlaBackend:
@@ -137,6 +145,9 @@ class XlaBackend:
 
         self._import_torch_xla()
         if plan.uses_replicas:
+            xla_compat.init_multiprocess(process_index, plan.num_processes)
+            # libtpu has just set a native handler of its own, which Python doesn't know of.
+            signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
             xla_compat.run_replica_threads(process_index, plan.num_processes, replica_main)
         else:
             xla_compat.init_single_process()
@@ -154,7 +165,7 @@ class XlaBackend:
         return device
 
     def init_process_group(self, device: torch.device, rendezvous: RendezvousInfo) -> Callable[[], None]:
-        return lambda: None  # Only the eager backends promise a default group.
+        return init_default_group(device, rendezvous)
 
     def comm_device(self, rank_info: RankInfo) -> torch.device:
         device = self.device(rank_info)
@@ -180,16 +191,15 @@ class XlaBackend:
                 if not self._coordinator_address:
                     self._coordinator_address = start_coordinator(None)
             return self._coordinator_address
-        address = ""
-        if rank_info.rank == 0:
-            address = start_coordinator(None if rank_info.is_single_node else runtime.get_master_ip())
+        host = None if rank_info.is_single_node else runtime.get_master_ip()  # On a pod this is a collective.
+        address = start_coordinator(host) if rank_info.rank == 0 else ""
         return b"".join(self._xm.xla_rendezvous(address.encode())).decode()
 
     def end_step(self, device: torch.device, wait: bool = False) -> None:
         xm = self._xm
         # A sync advances the generator. Putting it back makes the draws independent of where steps end.
         rng_state = xm.get_rng_state()
-        self._module.sync(wait=wait)
+        self._module.sync(wait=wait, reset_scope=False)  # Resetting raises inside the profiler's `Trace`.
         xm.set_rng_state(rng_state)
         if wait:
             xm.wait_device_ops(xm.xla_real_devices([str(device)]))
@@ -259,10 +269,7 @@ def _check_installation() -> None:
 
 def _plan_tpu_launch(nprocs: int | None, environment: dict[str, str | None]) -> LaunchPlan:
     if xla_compat.is_runtime_started():
-        raise BackendError(
-            "This process already holds the TPU, so spawn()'s ranks can't have it. Restart Python "
-            "(in a notebook, the kernel), and use the device only inside the function that you spawn."
-        )
+        raise BackendError(TPU_IS_HELD)
     num_processes = hardware.num_tpu_chips()
     if num_processes == 0:
         raise BackendError("PJRT_DEVICE is TPU, but this machine has no TPU. Unset PJRT_DEVICE.")

@@ -87,9 +87,9 @@ def init_multiprocess(local_rank: int, local_world_size: int) -> None:
 
 
 def run_replica_threads(process_index: int, num_processes: int, replica_main: Callable[[], None]) -> None:
-    """Start the runtime as `init_multiprocess` does, and run `replica_main` in one thread for each device."""
+    """After `init_multiprocess`, run `replica_main` in one thread for each device."""
     pjrt = sys.modules["torch_xla"]._internal.pjrt
-    pjrt._run_thread_per_device(process_index, num_processes, replica_main, pjrt.initialize_multiprocess)
+    pjrt._run_thread_per_device(process_index, num_processes, replica_main, lambda *_: None)
 
 
 # SPMD. torch_xla has a public way to annotate a tensor, but none to read the annotation.

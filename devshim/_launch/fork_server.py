@@ -46,7 +46,14 @@ def start_reaper(plan: LaunchPlan, extra_imports: Sequence[str], descriptors: re
             _servers.pop(plan.preload).close()
         if plan.preload not in _servers:
             _servers[plan.preload] = _ForkServer(plan, import_variables)
-        socket.send_fds(_servers[plan.preload].socket, [json.dumps(extra_imports).encode()], descriptors.to_list())
+        server = _servers.pop(plan.preload)  # If this is interrupted, the next launch must not get the answer.
+        try:
+            socket.send_fds(server.socket, [json.dumps(extra_imports).encode()], descriptors.to_list())
+            server.socket.recv(1)  # macOS can lose a descriptor that its sender closes while it is in transit.
+        except BaseException:
+            server.close()
+            raise
+        _servers[plan.preload] = server
 
 
 class _ForkServer:
@@ -121,6 +128,7 @@ def serve(descriptor: int, preload: Sequence[str]) -> None:
         message, descriptors, _, _ = socket.recv_fds(caller, 4096, _MAX_DESCRIPTORS_IN_A_MESSAGE)
         if not message:  # The caller has ended.
             os._exit(0)
+        caller.send(b"k")
         for module in json.loads(message):
             importlib.import_module(module)
         gc.freeze()  # Otherwise each worker's garbage collector would touch, and so copy, every page.

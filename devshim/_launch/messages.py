@@ -9,7 +9,7 @@ from .._backends import LaunchPlan, RankInfo
 from .._runtime.control import Address
 from .job import ByteRange
 from .logs import LogSettings
-from .settings import CallerSettings
+from .settings import CallerSettings, Sandbox
 
 # Makes a worker write its threads' stacks to its stack file. It is ignored by default, and programs hardly use it.
 DUMP_STACKS_SIGNAL = signal.SIGURG
@@ -31,6 +31,7 @@ class StartWorkers(NamedTuple):
     environments: list[dict[str, str]]  # One for each worker.
     temporary_folder: str
     use_new_interpreters: bool
+    sandbox: Sandbox | None
 
 
 class WorkersStarted(NamedTuple):

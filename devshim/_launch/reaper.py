@@ -65,6 +65,8 @@ def main(descriptors: Descriptors, variables_set_on_import: dict[str, str]) -> N
     launch_folder = tempfile.mkdtemp(prefix="devshim-", dir=request.temporary_folder)
     pids: list[int] = []
     try:
+        if request.sandbox is not None:
+            request.sandbox.enter()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The fork server ignores it, which discards exit codes.
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # A dead worker's children become this process's.
         for process_index, environment in enumerate(request.environments):

@@ -4,10 +4,30 @@ import dataclasses
 import importlib
 import os
 import sys
+from typing import Protocol
 
 import torch
 
 from .._backends import TorchSettings
+
+
+class Sandbox(Protocol):
+    """Keeps a launch away from the caller's files. `verify` has one."""
+
+    @property
+    def working_folder(self) -> str:
+        """Where the ranks start, in place of the caller's folder."""
+
+    @property
+    def shared_folder(self) -> str:
+        """A folder in which the caller sees what the ranks write."""
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Environment variables to set in the ranks."""
+
+    def enter(self) -> None:
+        """Confine this process and its descendants. The ranks' parent calls it, while it has one thread."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,18 +5,18 @@ Only `devshim run` does this. Under a plain `srun python ...`, the tasks may wel
 
 import os
 import re
-import socket
 from collections.abc import Mapping
 
 import torch.distributed as dist
 
+from .._backends import LOOPBACK_ADDRESS
+from .._runtime.control import rendezvous
 from .._utils.errors import BackendError
 
 # Slurm numbers its own steps from here up: a batch script, and the shell of an interactive allocation.
 _FIRST_SPECIAL_STEP_ID = 0xFFFFFFF0
 # These lie below the ports that Linux gives to outgoing connections.
 _PORTS = range(20_000, 32_749)
-_LOOPBACK_ADDRESS = "127.0.0.1"
 
 _stores: list["dist.Store"] = []  # A store serves for as long as it is referred to.
 
@@ -40,7 +40,7 @@ def torchrun_variables(environment: Mapping[str, str]) -> dict[str, str]:
         if num_tasks == 1 or not 0 <= step_id < _FIRST_SPECIAL_STEP_ID:
             return {}
         num_local_tasks = _expand_counts(environment["SLURM_STEP_TASKS_PER_NODE"])[int(environment["SLURM_NODEID"])]
-        address = _LOOPBACK_ADDRESS
+        address = LOOPBACK_ADDRESS
         if num_local_tasks < num_tasks:
             address = environment.get("MASTER_ADDR") or _first_node(environment["SLURM_STEP_NODELIST"])
         # All tasks work out the same port, and jobs or steps that share a node almost always get different ones.
@@ -75,13 +75,11 @@ def _first_node(node_list: str) -> str:
 
 
 def _serve_store(address: str, port: int) -> None:
-    """Start the store that torch's rendezvous then shares. Its own would listen on every interface, on one node too."""
+    """Start the store that torch's rendezvous then shares, so that on one node it listens on loopback only."""
     try:
-        descriptor = socket.create_server((address, port)).detach() if address == _LOOPBACK_ADDRESS else None
-        _stores.append(
-            dist.TCPStore(
-                address, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=descriptor
-            )
-        )
+        if address == LOOPBACK_ADDRESS:
+            _stores.append(rendezvous.serve_store(address, port))
+        else:  # The node's name may resolve to another address here than on the other nodes.
+            _stores.append(dist.TCPStore(address, port, is_master=True, wait_for_workers=False, multi_tenant=True))
     except (OSError, dist.DistError) as error:
         raise BackendError(f"Rank 0 can't listen on port {port}: {error}. Set MASTER_PORT to a free one.") from None

@@ -13,9 +13,10 @@ from .._runtime import current_context
 from .._runtime.control import DEFAULT_TIMEOUT
 from .._runtime.hooks import TOOL_HOOKS
 from .._utils.arguments import check_int, check_seconds, is_variable_on
+from .._utils.platforms import refuse_windows
 from .job import Job
 from .rank_function import run_in_place, wait_for_background_work
-from .supervisor import Supervisor
+from .settings import Sandbox
 
 Result = TypeVar("Result")
 
@@ -77,6 +78,22 @@ def spawn(
         chosen_backend = context.backend if backend is None else get_backend(backend)
         return run_in_place(context, chosen_backend, timeout, fn, args, _draw_seed())
 
+    return launch(fn, args, nprocs, backend, timeout, sharded)
+
+
+def launch(
+    fn: Callable[..., Result],
+    args: Sequence[Any],
+    nprocs: int | None,
+    backend: str | None,
+    timeout: float,
+    sharded: bool,
+    sandbox: Sandbox | None = None,
+) -> list[Result]:
+    """Start the ranks, with `spawn`'s arguments checked."""
+    refuse_windows("Starting ranks")
+    from .supervisor import Supervisor  # It can't be imported on Windows.
+
     selection = select_backend(backend)
     if sharded or is_variable_on(_SHARDED_VARIABLE):
         plan = selection.backend.plan_sharded_launch(nprocs)
@@ -85,8 +102,8 @@ def spawn(
         plan = selection.backend.plan_launch(nprocs)
     with Job(fn, args) as job:
         if warning := selection.fallback_warning():
-            context.warn_once("fallback", warning)
-        outcome = Supervisor(job, plan, selection.backend, _draw_seed(), timeout).run()
+            current_context().warn_once("fallback", warning)
+        outcome = Supervisor(job, plan, selection.backend, _draw_seed(), timeout, sandbox).run()
     if isinstance(outcome, BaseException):
         raise outcome
     return outcome

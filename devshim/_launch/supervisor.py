@@ -1,6 +1,7 @@
 """The caller's side of a launch: it starts the workers, listens to them, and decides how the launch ended."""
 
 import contextlib
+import dataclasses
 import math
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from .._runtime.control import Coordinator
 from .._runtime.signals import StoppedBySignal
 from .._utils.errors import MismatchError, RankError
 from .._utils.log import log_and_ignore
+from .._utils.pickling import loads_without_importing
 from .._utils.text import format_ranks
 from . import diagnostics, fork_server, reaper
 from .debugger import DebuggerPrompts, ReadCommand, Resumed
@@ -36,7 +38,7 @@ from .messages import (
 from .output import OutputRelay
 from .rank_function import print_launch_line
 from .requests import RequestServer, send_to_worker
-from .settings import CallerSettings
+from .settings import CallerSettings, Sandbox
 from .signal_relay import SIGNAL_RELAY, WatchingSignals
 
 # macOS's frameworks don't survive a fork, so there each worker is a new interpreter.
@@ -62,13 +64,16 @@ class _RunningRank(NamedTuple):
 class Supervisor:
     """One launch, on this node."""
 
-    def __init__(self, job: Job, plan: LaunchPlan, backend: Backend, seed: int, timeout: float) -> None:
+    def __init__(
+        self, job: Job, plan: LaunchPlan, backend: Backend, seed: int, timeout: float, sandbox: Sandbox | None
+    ) -> None:
         self._job = job
         self._plan = plan
         self._backend_label = plan.label or backend.label()
         self._backend_name = backend.name
         self._seed = seed
         self._timeout = timeout
+        self._sandbox = sandbox
         self._cleanup = contextlib.ExitStack()
         self._debugger = DebuggerPrompts()
         # The device's runtime may decide how many ranks there are, so that is learned from the first one to start.
@@ -118,7 +123,7 @@ class Supervisor:
             self._handle_events(timeout=0.1)
         for failure in self._failures:
             if not failure.may_be_a_consequence and failure.type_name != MismatchError.__name__:
-                return failure.to_exception(self._job.loads_from_rank)
+                return self._rebuild_exception(failure)
         if self._have_all_finished():
             self._let_workers_exit()
         elif not first.was_stopped_by_signal:
@@ -140,13 +145,18 @@ class Supervisor:
             self._handle_events(timeout=0.05)
 
     def _start_workers(self) -> None:
+        settings = CallerSettings.capture(self._plan.num_processes)
+        temporary_folder = tempfile.gettempdir()
+        if self._sandbox is not None:
+            settings = dataclasses.replace(settings, working_folder=self._sandbox.working_folder)
+            temporary_folder = self._sandbox.shared_folder
         setup = WorkerSetup(
             self._plan,
             self._backend_name,
             self._seed,
             self._timeout,
             self._job.layout,
-            CallerSettings.capture(self._plan.num_processes),
+            settings,
             LogSettings.capture(),
             self._requests.address,
         )
@@ -168,8 +178,9 @@ class Supervisor:
             )
             fork_server.start_reaper(self._plan, sorted(_extra_imports), descriptors)
         self._cleanup.callback(self._kill_workers)
-        use_new_interpreters = self._plan.needs_torchrun_variables or not FORK_IS_SAFE
-        self._reaper_pipe.send(StartWorkers(self._worker_environments(), tempfile.gettempdir(), use_new_interpreters))
+        use_new_interpreters = self._plan.needs_new_interpreters or not FORK_IS_SAFE
+        environments = self._worker_environments()
+        self._reaper_pipe.send(StartWorkers(environments, temporary_folder, use_new_interpreters, self._sandbox))
         self._workers: WorkersStarted = self._receive_from_reaper()
         self._open_worker_pipes = list(self._worker_pipes)
         for pipe in self._worker_pipes:
@@ -181,12 +192,11 @@ class Supervisor:
         return self._cleanup.enter_context(near_end), far_ends.enter_context(far_end).fileno()
 
     def _worker_environments(self) -> list[dict[str, str]]:
-        environment = fork_server.worker_environment(self._plan)
+        environment = fork_server.worker_environment(self._plan) | (self._sandbox.variables if self._sandbox else {})
         count = self._plan.num_processes
-        if not self._plan.needs_torchrun_variables:
+        if self._plan.uses_replicas:  # The device's runtime has yet to number the ranks.
             return [environment] * count
-        environment |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
-        return [environment | {"RANK": str(index), "LOCAL_RANK": str(index)} for index in range(count)]
+        return [environment | RankInfo(index, count, index, count).as_variables() for index in range(count)]
 
     def _handle_events(self, timeout: float | None) -> None:
         """Wait for output, for a message from a rank, or for a worker's exit."""
@@ -207,7 +217,7 @@ class Supervisor:
 
     def _handle_request(self, connection: Connection, request: object) -> None:
         if isinstance(request, ForwardedRecord):
-            request.handle()
+            self._handle_log_record(request)
         elif isinstance(request, ReadCommand | Resumed):
             self._debugger.receive(connection, request)
         elif isinstance(request, WatchingSignals):
@@ -217,7 +227,16 @@ class Supervisor:
     def _handle_last_log_records(self) -> None:
         for request in self._requests.unread_requests():
             if isinstance(request, ForwardedRecord):
-                request.handle()
+                self._handle_log_record(request)
+
+    def _handle_log_record(self, record: ForwardedRecord) -> None:
+        if self._sandbox is None:  # The caller's handlers write outside a sandbox.
+            record.handle()
+
+    def _rebuild_exception(self, failure: Failure, remark: str = "") -> BaseException:
+        # Unpickling a class of the user's could import its module here, outside a sandbox.
+        loads = self._job.loads_from_rank if self._sandbox is None else loads_without_importing
+        return failure.to_exception(loads, remark)
 
     def _serve_debugger(self) -> None:
         is_debugging = self._debugger.is_in_use and not self._is_over()
@@ -292,7 +311,7 @@ class Supervisor:
         while not self._exits and time.monotonic() < deadline:
             for failure in self._failures:
                 if not failure.may_be_a_consequence:
-                    return failure.to_exception(self._job.loads_from_rank)
+                    return self._rebuild_exception(failure)
             self._handle_events(timeout=0.1)
         if self._exits:
             return self._explain_exit(self._exits[0])
@@ -300,7 +319,7 @@ class Supervisor:
         remark = ""
         if failure.may_be_a_consequence and self._pickled_results:
             remark = f" By then, {format_ranks(self._pickled_results)} had finished: is the data uneven?"
-        return failure.to_exception(self._job.loads_from_rank, remark)
+        return self._rebuild_exception(failure, remark)
 
     def _explain_exit(self, exited: WorkerExited) -> RankError:
         index = exited.process_index

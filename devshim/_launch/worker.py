@@ -132,6 +132,8 @@ class _Worker:
     def run_rank(self, rank_info: RankInfo) -> None:
         context = self._make_context(rank_info)
         set_current(context)
+        if not rank_info.shares_process:
+            os.environ.update(rank_info.as_variables())
         definitions: list[Any] = []
         supervised_channel = destroy_group = None
         try:
@@ -164,6 +166,8 @@ class _Worker:
         if not self._pipe.poll(_LINGER_SECONDS) and destroy_group is not None:
             destroy_group()
         self._pipe.poll(None)
+        if destroy_group is not None:  # At exit, TorchTPU waits in a barrier for every rank of a group that is left.
+            destroy_group()
 
     def fail(self, rank: int, error: BaseException, definitions: Sequence[Any]) -> NoReturn:
         """Report an exception, and stay until killed, so that no other rank fails on a broken connection."""

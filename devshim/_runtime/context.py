@@ -109,7 +109,7 @@ class RankContext:
             return dist.PrefixStore(prefix, self._get_store())
 
         all_gather = functools.partial(self.channel.all_gather, Call("the device's collective"))
-        return RendezvousInfo(self.rank_info, self.timeout, new_store, all_gather)
+        return RendezvousInfo(self.rank_info, self.timeout, new_store, all_gather, self.channel.node_address)
 
     def with_backend(self, backend: Backend) -> "RankContext":
         """Return a new context for the same rank and control channel, on `backend`."""

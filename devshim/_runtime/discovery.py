@@ -21,6 +21,7 @@ import torch.distributed as dist
 from .._backends import Backend, RankInfo, external_xla_rank, has_default_group
 from .._utils import compat
 from .._utils.errors import DevshimError
+from .._utils.platforms import refuse_windows
 from .context import RankContext
 from .control import ControlChannel, rendezvous
 
@@ -104,10 +105,15 @@ def replica_context(rank_info: RankInfo, backend: Backend | None = None) -> Rank
     def connect(context: RankContext) -> ControlChannel:
         return rendezvous.connect_through_runtime(context.backend, rank_info)
 
-    # Only replica threads of one process need a store, so one in memory will do.
-    store = _replica_stores.setdefault(rank_info.world_size, dist.HashStore())
+    @functools.cache
+    def get_store() -> "dist.Store":
+        if rank_info.shares_process:  # Threads need a store only on the CPU platform, where all are in one process.
+            return _replica_stores.setdefault(rank_info.world_size, dist.HashStore())
+        return rendezvous.open_store(context.channel)
+
     open_channel = functools.partial(_open_channel_once, connect)
-    return RankContext(rank_info, backend=backend, open_channel=open_channel, get_store=lambda: store)
+    context = RankContext(rank_info, backend=backend, open_channel=open_channel, get_store=get_store)
+    return context
 
 
 def _store_context(rank: int, world_size: int, get_store: Callable[[], "dist.Store"]) -> RankContext:
@@ -124,6 +130,7 @@ def _store_context(rank: int, world_size: int, get_store: Callable[[], "dist.Sto
         atexit.register(_report_exit_if_never_connected, os.getpid(), rank_info)
 
     def connect(context: RankContext) -> ControlChannel:
+        refuse_windows("A collective call on several ranks")
         return rendezvous.connect_through_store(get_store(), rank_info, context.timeout)
 
     return RankContext(rank_info, open_channel=functools.partial(_open_channel_once, connect), get_store=get_store)

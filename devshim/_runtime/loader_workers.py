@@ -15,8 +15,9 @@ import signal
 import threading
 
 from .._utils import compat
+from .._utils.platforms import register_at_fork, signals_named
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = signals_named("SIGTERM", "SIGUSR1")
 # How long a rank waits for its workers to ignore the signals. One may be in native code that holds the GIL.
 _CONFIRM_SECONDS = 5.0
 
@@ -117,4 +118,4 @@ def _ignore_stop_signals() -> None:
         ctypes.CDLL(None).signal(int(number), ctypes.c_void_p(signal.SIG_IGN))
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
+register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

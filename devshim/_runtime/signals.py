@@ -5,7 +5,6 @@ Until a process begins to watch, these signals do to it what they always do.
 
 import atexit
 import dataclasses
-import os
 import signal
 import threading
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from .._utils.frames import warn
+from .._utils.platforms import register_at_fork
 from .loader_workers import STOP_SIGNALS, protect_loader_workers
 
 EXIT_CODE = 143
@@ -97,11 +97,12 @@ def install_handlers(notice: Callable[[int], None]) -> bool:
     """Have each stop signal call `notice`, and end nothing. Return False if this thread may not arrange that."""
     for number in STOP_SIGNALS:
         current = signal.getsignal(number)
-        if isinstance(current, _Handler) and current.notice == notice:
-            continue
-        if threading.current_thread() is not threading.main_thread():
+        is_set = isinstance(current, _Handler) and current.notice == notice
+        if threading.current_thread() is threading.main_thread():
+            # It is set even if Python believes that it is. Native code, such as libtpu, replaces it unseen.
+            signal.signal(number, current if is_set else _Handler(notice, current))
+        elif not is_set:
             return False
-        signal.signal(number, _Handler(notice, current))
     return True
 
 
@@ -128,4 +129,4 @@ def _stop_watching_in_child() -> None:
     remove_handlers()
 
 
-os.register_at_fork(after_in_child=_stop_watching_in_child)
+register_at_fork(after_in_child=_stop_watching_in_child)

@@ -7,11 +7,10 @@ torch_xla's are in `_backends/xla_compat.py`. The test suite runs each one, most
 import _signal  # type: ignore[import-not-found]
 import atexit
 import contextlib
+import datetime
 import functools
-import glob
 import multiprocessing
 import multiprocessing.util
-import pathlib
 import random
 import subprocess
 import sys
@@ -69,12 +68,6 @@ def is_being_imported(module: types.ModuleType) -> bool:
 def call_before_daemon_children_are_ended(callback: Callable[[], None]) -> None:
     """Call this at exit, before multiprocessing ends its children. A process that it started skips `atexit`."""
     multiprocessing.util.Finalize(None, callback, exitpriority=0)
-
-
-def classes_that_hold_file_functions() -> list[type]:
-    """Return the classes through which `pathlib` calls `os.unlink` and its like, in Python 3.10 and from 3.13 on."""
-    owners = (getattr(pathlib, "_NormalAccessor", None), getattr(glob, "_StringGlobber", None))
-    return [owner for owner in owners if owner is not None]
 
 
 def is_lru_cached(obj: object) -> bool:
@@ -385,3 +378,12 @@ def default_group_store() -> "dist.Store":
     """Return the store behind `torch.distributed`'s default group."""
     store: dist.Store = dist.distributed_c10d._get_default_store()
     return store
+
+
+def new_nccl_group(store: "dist.Store", rank: int, size: int, timeout: datetime.timedelta, device: torch.device) -> Any:
+    """Make an NCCL group that torch doesn't register. From torch 2.16 on, only a private option takes the timeout."""
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = timeout
+    takes_device = nccl is getattr(dist, "ProcessGroupNCCL2", None)
+    return nccl(store, rank, size, options, device) if takes_device else nccl(store, rank, size, options)

@@ -102,6 +102,18 @@ def loads_with_references(data: bytes, referenced: Sequence[Any]) -> Any:
     return Unpickler(io.BytesIO(data)).load()
 
 
+def loads_without_importing(data: bytes) -> Any:
+    """Unpickle `data`, unless that could import a module and so run its code."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if module not in sys.modules or module.startswith(("cloudpickle", "importlib", "pkgutil")):
+                raise pickle.UnpicklingError(f"{module}.{name} may need an import")
+            return super().find_class(module, name)
+
+    return Unpickler(io.BytesIO(data)).load()
+
+
 @contextlib.contextmanager
 def explain_pickling_errors(name: str | Callable[[], str]) -> Iterator[None]:
     """Turn a failure to pickle into a `TypeError` that names the value. A function is asked only after a failure."""

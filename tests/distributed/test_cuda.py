@@ -137,6 +137,11 @@ def test_after_the_caller_used_cuda_each_rank_touches_only_its_own_gpu(world, tm
     assert all(torch.equal(shared, inputs.cpu()) for shared, _ in results)
 
 
+@on("cuda3")
+def test_the_default_group_is_bound_to_the_ranks_gpu(ranks):
+    assert ranks.run(lambda rank: torch.distributed.group.WORLD.bound_device_id.index) == [0, 1, 2]
+
+
 @pytest.mark.cuda
 def test_more_ranks_than_gpus_points_to_the_cpu():
     with pytest.raises(ValueError, match=r"nprocs is \d+, but cuda has.*backend 'cpu'"):

@@ -9,9 +9,11 @@ import pytest
 import torch
 
 import devshim
-from devshim._backends import REDUCE_FUNCTIONS
+from devshim._backends import REDUCE_FUNCTIONS, RankInfo
+from devshim._backends.xla import XlaBackend
 from devshim._backends.xla_communicator import XlaCommunicator
-from devshim._runtime import current_context
+from devshim._runtime import Call, current_context
+from devshim._runtime.control import rendezvous
 
 from support.worlds import on
 
@@ -91,3 +93,46 @@ def test_ranks_with_unequal_batches_compile_the_same_collectives(ranks):
     assert results == other_results == [[26, 26], [[8, 8], [18, 18]], [18, 18]]
     assert graphs == other_graphs and len(graphs) == 3
     assert not any(" dot(" in graph for graph in graphs)
+
+
+@on("cpu2")
+def test_on_a_pod_every_rank_asks_for_the_masters_address_and_all_get_a_group_store(ranks):
+    """The runtime's two calls are collectives on a pod. Here they raise if any rank leaves one out."""
+
+    def work(rank):
+        launched = current_context()
+
+        def collective(name, value):
+            return launched.channel.all_gather(Call(name), value)
+
+        backend = object.__new__(XlaBackend)
+        backend._module = types.SimpleNamespace(
+            runtime=types.SimpleNamespace(
+                process_count=lambda: 2, get_master_ip=lambda: collective("get_master_ip", "first-host")[0]
+            ),
+            core=types.SimpleNamespace(
+                xla_model=types.SimpleNamespace(xla_rendezvous=lambda data: collective("xla_rendezvous", data))
+            ),
+        )
+        rank_info = RankInfo(rank, 2, 0, 1)
+        address = backend.share_coordinator_address(rank_info, lambda host: f"{host}:1")
+        store = rendezvous.open_store(launched.channel)
+        store.set(f"from {rank}", str(rank))
+        heard = store.get(f"from {1 - rank}")
+        devshim.barrier()
+        return address, store.host, heard
+
+    assert ranks.run(work) == [("first-host:1", "127.0.0.1", b"1"), ("first-host:1", "127.0.0.1", b"0")]
+
+
+@on("xla2 threads2")
+def test_a_step_inside_the_profilers_trace(ranks):
+    def work(rank):
+        import torch_xla.debug.profiler as xp
+
+        model = devshim.replicate(torch.nn.Linear(1, 1))
+        with xp.Trace("backward"):
+            devshim.backward(model(devshim.to_device(torch.full((1, 1), float(rank)))).mean())
+        return model.weight.grad.item()
+
+    assert ranks.run(work) == [0.5, 0.5]

@@ -12,16 +12,9 @@ import torch
 import devshim
 import devshim.testing
 
-from support.worlds import without_gloo_lines
-
 DOCS = Path(__file__).parents[2] / "docs"
 PUBLIC = [getattr(module, name) for module in (devshim, devshim.testing) for name in module.__all__]
 FUNCTIONS = {value.__name__: value for value in PUBLIC if inspect.isfunction(value)}
-
-
-class CheckerWithoutGlooLines(doctest.OutputChecker):
-    def check_output(self, want, got, optionflags):
-        return super().check_output(want, without_gloo_lines(got), optionflags)
 
 
 def test_the_page_is_up_to_date():
@@ -40,5 +33,5 @@ def test_a_docstring_lists_its_arguments_and_its_example_runs(name, tmp_path, mo
     ] == []
     names = {"os": os, "torch": torch, "devshim": devshim}
     example = doctest.DocTestParser().get_doctest(function.__doc__, names, name, None, 0)
-    results = doctest.DocTestRunner(CheckerWithoutGlooLines(), optionflags=doctest.ELLIPSIS).run(example)
+    results = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
     assert results.attempted and not results.failed

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, random_split
 import devshim
 from devshim._runtime.control import coordinator
 
-from support.worlds import World, on, pairs, read_line, script, wait_until, without_gloo_lines
+from support.worlds import World, on, pairs, script, wait_until
 
 CPU2 = World("cpu", 2)
 
@@ -238,12 +238,12 @@ def test_nothing_outlives_an_interrupted_or_killed_caller(world, tmp_path, numbe
     )
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen([sys.executable, path], env=os.environ | {"TMPDIR": str(tmp_path)}, **options) as caller:
-        assert [read_line(caller.stdout) for _ in range(2)] == ["sleeping\n"] * 2
+        assert [caller.stdout.readline() for _ in range(2)] == ["sleeping\n"] * 2
         descendants = psutil.Process(caller.pid).children(recursive=True)
         os.killpg(caller.pid, number)  # as a terminal does
         out, err = caller.communicate()
     assert len(descendants) >= 6 and "Traceback" not in err
-    assert without_gloo_lines(out) == ("interrupted, then [0, 1]\n" if number == signal.SIGINT else "")
+    assert out == ("interrupted, then [0, 1]\n" if number == signal.SIGINT else "")
     wait_until(lambda: not any(is_running(process.pid) for process in descendants))
     assert not list(tmp_path.glob("devshim-*"))
 

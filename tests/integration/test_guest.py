@@ -1,12 +1,13 @@
 """devshim inside other people's programs, and other people's libraries inside `spawn`."""
 
 import copy
+import os
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import devshim
 
@@ -160,17 +161,64 @@ def test_reduce_gradients_refuses_a_sharded_model(ranks):
     assert "sharded" in ranks.errors(TypeError, lambda _: devshim.reduce_gradients(shard(nn.Linear(2, 2))))
 
 
-@on("cpu2")
+@on("cpu1 cpu2 xla1 xla2 cuda1 cuda2")
+def test_other_libraries_see_the_same_world_on_every_backend(ranks):
+    def work(_):
+        variables = [int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")]
+        dist.barrier()
+        return variables, dist.get_rank(), dist.get_world_size(), list(DistributedSampler(range(4), shuffle=False))
+
+    size = ranks.size
+    assert ranks.run(work) == [([rank, rank, size], rank, size, [*range(rank, 4, size)]) for rank in range(size)]
+
+
+@on("cpu2 xla2")
+def test_torchs_collectives_take_the_devices_tensors(ranks):
+    def work(rank):
+        def own():
+            return devshim.to_device(torch.tensor([1.0, 2.0])) * (rank + 1)
+
+        total, sent, rows, joined = own(), own(), [own(), own()], own().repeat(2)
+        dist.all_reduce(total)
+        dist.broadcast(sent, 1, async_op=True).wait()
+        dist.all_gather(rows, own())
+        dist.all_gather_into_tensor(joined, own())
+        return [(each + 0).tolist() for each in (total, sent, torch.cat(rows), joined)]
+
+    assert ranks.run(work) == [[[3, 6], [2, 4], [1, 2, 2, 4], [1, 2, 2, 4]]] * 2
+
+
+@on("cpu2 xla2")
 @pytest.mark.needs("torchmetrics")
 def test_torchmetrics(ranks):
     def work(rank):
         import torchmetrics
 
-        metric = devshim.to_device(torchmetrics.MeanMetric())
-        metric.update(torch.full((1 + 2 * rank,), 4.0 * rank))
-        return metric.compute().item()
+        metrics = [torchmetrics.SumMetric(), torchmetrics.MeanMetric(), torchmetrics.CatMetric()]
+        for metric in metrics:
+            devshim.to_device(metric).update(devshim.to_device(torch.full((1 + 2 * rank,), 4.0 * rank)))
+        return [metric.compute().tolist() for metric in metrics]
 
-    assert ranks.run(work) == [3, 3]
+    assert ranks.run(work) == [[12, 3, [0, 4, 4, 4]]] * 2
+
+
+@on("cpu2 xla2")
+@pytest.mark.needs("webdataset")
+def test_webdataset_gives_each_rank_its_own_shards(ranks, tmp_path):
+    import webdataset
+
+    for shard in range(4):
+        with webdataset.TarWriter(str(tmp_path / f"{shard}.tar")) as writer:
+            writer.write({"__key__": "sample", "cls": shard})
+
+    def work(_):
+        stream = webdataset.WebDataset(
+            f"{tmp_path}/{{0..3}}.tar", nodesplitter=webdataset.split_by_node, shardshuffle=0
+        )
+        batches = devshim.loader(DataLoader(stream.decode().to_tuple("cls"), 1), shard=False)
+        return [labels.item() for (labels,) in batches]
+
+    assert ranks.run(work) == [[0, 2], [1, 3]]
 
 
 @on("cpu2")

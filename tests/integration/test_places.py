@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from support.resumable import train
-from support.worlds import on, python, script, torchrun, wait_until, without_gloo_lines
+from support.worlds import on, python, script, torchrun, wait_until
 
 TESTS = Path(__file__).parents[1]
 UNGUARDED = (
@@ -21,7 +21,7 @@ UNGUARDED = (
 def test_programs_with_no_main_guard(tmp_path, how):
     script(tmp_path, UNGUARDED)
     result = python(*how, cwd=tmp_path)
-    assert without_gloo_lines(result.stdout) == "once\n[0, 1]\n", result.stderr
+    assert result.stdout == "once\n[0, 1]\n", result.stderr
 
 
 def test_workers_that_are_not_forked_get_the_scripts_classes(tmp_path):
@@ -97,7 +97,7 @@ def test_a_notebook(world, tmp_path):
 
     def text(cell, stream="stdout"):
         outputs = notebook.cells[cell].outputs
-        return without_gloo_lines("".join(output.text for output in outputs if output.get("name") == stream))
+        return "".join(output.text for output in outputs if output.get("name") == stream)
 
     errors = {n: out for n, cell in enumerate(notebook.cells) for out in cell.outputs if out.output_type == "error"}
     assert {n: error.ename for n, error in errors.items()} == {4: "KeyboardInterrupt", 7: "TypeError"}, errors

@@ -11,7 +11,7 @@ import devshim
 from devshim import _cli
 from devshim._launch import supervisor
 
-from support.worlds import World, free_port, on, script, torchrun, without_gloo_lines
+from support.worlds import World, free_port, on, script, torchrun
 
 WHOLE_SCRIPT = """
     import atexit, dataclasses, logging, sys, torch, devshim
@@ -49,7 +49,7 @@ def command(tmp_path, monkeypatch, capsys):
         except SystemExit as system_exit:
             code = system_exit.code
         out, err = capsys.readouterr()
-        return code, without_gloo_lines(out), err
+        return code, out, err
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))

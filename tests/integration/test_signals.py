@@ -1,6 +1,7 @@
 """A stop signal leads to one more write and exit code 143, whichever process gets it."""
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -17,7 +18,7 @@ from torch.utils.data import DataLoader
 import devshim
 from devshim._runtime import hooks, signals
 
-from support.worlds import World, free_port, on, read_line, script, wait_until
+from support.worlds import World, free_port, on, script, wait_until
 
 CPU1, CPU2 = World("cpu", 1), World("cpu", 2)
 
@@ -175,7 +176,7 @@ def test_signals_to_every_process_of_a_program_again_and_again(tmp_path, launche
     command = [sys.executable, *LAUNCHERS[launcher], *port, script(tmp_path, PROGRAM)]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"DEVSHIM_BACKEND": "cpu"}, **options) as program:
-        assert read_line(program.stdout) == "watching\n"
+        assert program.stdout.readline() == "watching\n"
         descendants = psutil.Process(program.pid).children(recursive=True)
         if launcher == "torchrun":
             program.terminate()  # It passes this on to each rank's process group.
@@ -220,3 +221,44 @@ def test_a_signal_during_start_up_ends_a_fork_server_that_is_still_importing(tmp
         return True
 
     wait_until(has_ended, seconds=20)
+
+
+def reset_natively():
+    """As libtpu does when its runtime starts. `signal.getsignal` can't see this."""
+    ctypes.CDLL(None).signal(int(signal.SIGTERM), ctypes.c_void_p(0))
+
+
+def save_after_a_signal(rank, path, before_signal):
+    for step in range(10_000):
+        devshim.save({"step": step}, path, every=1000, on_signal=True)
+        if step == 1:
+            before_signal()
+        if step == 3 and rank == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.002)
+
+
+def test_a_native_handler_that_is_set_later_is_replaced(tmp_path):
+    with pytest.raises(SystemExit, match="143"):
+        CPU1.spawn(save_after_a_signal, tmp_path / "run.pt", reset_natively)
+    assert torch.load(tmp_path / "run.pt")["step"] > 3
+
+
+@pytest.mark.xla
+def test_a_native_handler_that_is_set_as_the_runtime_starts_is_replaced(tmp_path, monkeypatch):
+    text = """
+        import ctypes, sys
+        if "fork_server" in str(sys.orig_argv):
+            from torch_xla._internal import pjrt
+
+            def initialize(*arguments, stock=pjrt.initialize_multiprocess):
+                stock(*arguments)
+                ctypes.CDLL(None).signal(15, ctypes.c_void_p(0))
+
+            pjrt.initialize_multiprocess = initialize
+    """
+    script(tmp_path, text, "sitecustomize.py")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
+    with pytest.raises(SystemExit, match="143"):
+        World("xla", 2, threads=True).spawn(save_after_a_signal, tmp_path / "run.pt", int)
+    assert torch.load(tmp_path / "run.pt")["step"] > 3

@@ -4,6 +4,7 @@ import os
 import random
 import socket
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,9 +17,9 @@ from torch.utils.data import DataLoader
 import devshim
 from devshim import _backends
 from devshim._backends import eager
-from devshim._launch import supervisor
+from devshim._launch import fork_server, supervisor
 
-from support.worlds import World, each_kind, everywhere, on, python, script, without_gloo_lines
+from support.worlds import World, each_kind, everywhere, on, python, script
 
 CPU1, CPU2 = World("cpu", 1), World("cpu", 2)
 
@@ -52,7 +53,7 @@ def test_results_come_in_order_on_the_cpu_and_one_line_says_what_ran(world, caps
     out, err = capsys.readouterr()
     (line,) = [line for line in err.splitlines() if line.startswith("devshim")]
     label = "xla (CPU platform, not a TPU)" if world.backend == "xla" else world.backend
-    assert without_gloo_lines(out) == "é from rank 0\n"
+    assert out == "é from rank 0\n"
     assert line.startswith(f"devshim: {world.size} rank{'s' * (world.size > 1)} on {label}")
 
 
@@ -154,21 +155,26 @@ def test_decorated_definitions_in_the_main_script(tmp_path):
         @torch.compile
         def compiled(x): return x
 
-        @torch.jit.script
-        def scripted(x): return x
-
         def step(): compiled(0)
 
-        for fn in (lambda rank: step(), lambda rank: scripted(0)):
+        functions = [lambda rank: step()]
+        if hasattr(torch.jit, "script"):  # torch 2.16 has no TorchScript.
+            @torch.jit.script
+            def scripted(x): return x
+
+            functions.append(lambda rank: scripted(0))
+
+        for fn in functions:
             try:
                 devshim.spawn(fn, backend="cpu")
             except TypeError as error:
                 print(error)
     """
-    result, compiled, scripted = python(script(tmp_path, text)).stdout.splitlines()
+    result, compiled, *scripted = python(script(tmp_path, text)).stdout.splitlines()
     assert result == "[7]"
     assert compiled.startswith("compiled, a function that step() uses") and "call torch.compile" in compiled
-    assert scripted.startswith("scripted, a ScriptFunction")
+    if hasattr(torch.jit, "script"):
+        assert scripted[0].startswith("scripted, a ScriptFunction")
 
 
 def test_results_are_of_the_callers_own_classes_and_leave_them_alone():
@@ -270,3 +276,28 @@ def test_ranks_that_need_torchruns_variables_have_them_before_torch_is_imported(
         eager.EagerBackend, "plan_launch", lambda *_: _backends.LaunchPlan(2, needs_torchrun_variables=True)
     )
     assert devshim.spawn(work, backend="cpu") == [True, True]
+
+
+def test_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert devshim.spawn(lambda rank, x: x.sum().item(), (torch.ones(3),), nprocs=2, backend="cpu") == [3, 3]
+
+
+def test_descriptors_stay_open_until_the_fork_server_has_them():
+    """macOS can lose one that its sender closes while it is in transit."""
+
+    def count_sockets():
+        return len(psutil.Process().net_connections("unix"))
+
+    devshim.spawn(int, backend="cpu")
+    server = psutil.Process(fork_server._servers[()]._process.pid)
+    server.suspend()
+    with ThreadPoolExecutor() as pool:
+        try:
+            launch = pool.submit(devshim.spawn, int, nprocs=3, backend="cpu")
+            time.sleep(0.5)
+            in_transit = count_sockets()
+        finally:
+            server.resume()
+        assert launch.result() == [0, 1, 2]
+    assert in_transit - count_sockets() >= 2 * 4  # Both ends of the pipes to three workers and their parent.

@@ -17,7 +17,8 @@ TESTS = Path(__file__).parents[1]
 
 def run_on_two_nodes(first_command, second_command):
     command = ["unshare", "--map-root-user", "--net", "sh", TESTS / "support" / "two_nodes.sh"]
-    variables = os.environ | {"GLOO_SOCKET_IFNAME": "node", "DEVSHIM_BACKEND": "cpu"}
+    variables = os.environ | {"DEVSHIM_BACKEND": "cpu"}
+    variables.pop("GLOO_SOCKET_IFNAME", None)
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "env": variables}
     return subprocess.run([*command, first_command, second_command], **options)
 
@@ -57,7 +58,7 @@ TRAINS = f"""
 
 
 @on("cpu2")
-@pytest.mark.parametrize("first_node_address", ["10.0.0.1", "localhost"])
+@pytest.mark.parametrize("first_node_address", ["10.0.0.1", "localhost", "node1"])
 def test_two_nodes_give_one_nodes_answer_and_errors(two_nodes, ranks, tmp_path, first_node_address):
     outcome = two_nodes(first_node_address, script(tmp_path, TRAINS), tmp_path)
     assert outcome.returncode == 0, outcome.stdout
@@ -67,13 +68,21 @@ def test_two_nodes_give_one_nodes_answer_and_errors(two_nodes, ranks, tmp_path, 
         torch.testing.assert_close(weights, expected_weights, rtol=0, atol=0)
 
 
+SUMS_THROUGH_GLOO = """
+    import torch, devshim
+    total = torch.tensor(devshim.rank() + 1)
+    torch.distributed.all_reduce(total)
+    devshim.print("ranks", devshim.gather(devshim.rank()), "sum", total.item())
+"""
+
+
 def test_a_slurm_job_step_on_two_nodes(two_nodes, tmp_path):
-    path = script(tmp_path, "import devshim\ndevshim.print('ranks', devshim.gather(devshim.rank()))")
+    path = script(tmp_path, SUMS_THROUGH_GLOO)
     step = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_LOCALID=0"
-    step += " SLURM_STEP_NODELIST='10.0.0.[1-2]' SLURM_STEP_TASKS_PER_NODE='1(x2)'"
+    step += " SLURM_STEP_NODELIST='node[1-2]' SLURM_STEP_TASKS_PER_NODE='1(x2)'"
     command = shlex.join([sys.executable, "-m", "devshim", "run", str(path)])
     outcome = run_on_two_nodes(*(f"{step} SLURM_NODEID={node} SLURM_PROCID={node} {command}" for node in range(2)))
-    assert outcome.returncode == 0 and "ranks [0, 1]\n" in outcome.stdout, outcome.stdout
+    assert outcome.returncode == 0 and "ranks [0, 1] sum 3\n" in outcome.stdout, outcome.stdout
 
 
 def test_on_one_node_torchruns_ranks_listen_on_loopback_only(tmp_path):

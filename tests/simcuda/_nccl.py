@@ -27,13 +27,12 @@ class ProcessGroupNCCL(metaclass=_MatchesNcclBackends):
             self.is_high_priority_stream = is_high_priority_stream
             self._timeout = datetime.timedelta(minutes=10)
 
-    def __new__(cls, store, rank, size, options=None, timeout=None):
+    def __new__(cls, store, rank, size, options=None):
+        if not isinstance(options, cls.Options | None):  # torch 2.16 no longer takes a timeout here.
+            raise TypeError(f"__init__(): incompatible constructor arguments: {options!r} is no Options.")
         if torch.cuda.device_count() == 0:
             raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
-        if isinstance(options, datetime.timedelta):
-            timeout = options
-        elif timeout is None:
-            timeout = (options or cls.Options())._timeout
+        timeout = (options or cls.Options())._timeout
         carrier = dist.ProcessGroup(store, rank, size)
         carrier._register_backend(_CPU, dist.ProcessGroup.BackendType.GLOO, _new_gloo(store, rank, size, timeout))
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():

@@ -106,7 +106,9 @@ def gloo_says_that_it_cannot_reduce_device_tensors(rank, size):
 @case
 def a_backend_works_without_a_group(rank, size):
     store = dist.PrefixStore("private", dist.distributed_c10d._get_default_store())
-    backend = dist.ProcessGroupNCCL(store, rank, size, datetime.timedelta(seconds=30))
+    with pytest.raises(TypeError, match="incompatible constructor arguments"):
+        dist.ProcessGroupNCCL(store, rank, size, datetime.timedelta(seconds=30))
+    backend = dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
     with pytest.raises(ValueError, match="must be CUDA and dense"):
         backend.allreduce([torch.ones(2)])
     ones = full(1.0)

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import re
 import socket
 import subprocess
 import sys
@@ -147,20 +146,6 @@ def script(folder, text, name="main.py"):
 def python(*arguments, env=None, **options):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), **options)
-
-
-# In torch 2.8 and 2.9, gloo prints a line on each rank. It writes these pieces one by one, so the ranks' lines mix.
-GLOO_PIECES = ("[Gloo] Rank ", " is connected to ", " peer ranks. ", "Expected number of connected peer ranks is : ")
-GLOO_LINE = re.compile(rf"^({'|'.join(map(re.escape, GLOO_PIECES))}|\d)*\n", re.MULTILINE)
-
-
-def without_gloo_lines(text):
-    return GLOO_LINE.sub("", text) if "[Gloo]" in text else text
-
-
-def read_line(stream):
-    """Return the next line that isn't gloo's."""
-    return next((line for line in iter(stream.readline, "") if not GLOO_LINE.match(line)), "")
 
 
 def wait_until(condition, seconds=60):

@@ -100,7 +100,12 @@ def test_torch_xla_has_the_private_names_and_the_tpus_that_devshim_knows():
 
 
 @pytest.mark.parametrize(
-    ("devices", "gpu", "words"), [([V5E], False, "torch_xla[tpu]"), ([], True, "CUDA build"), ([], False, None)]
+    ("devices", "gpu", "words"),
+    [
+        ([V5E], False, "torch-tpu" if torch.__version__ >= "2.11" else "torch_xla[tpu]"),
+        ([], True, "CUDA build"),
+        ([], False, None),
+    ],
 )
 def test_ending_up_on_the_cpu_warns_once_if_there_is_something_better(machine, tmp_path, devices, gpu, words):
     machine(devices, installed=())
@@ -123,12 +128,11 @@ def accelerators(monkeypatch):
 
     def build(name, count, current=0):
         chosen = []
-        launch = types.SimpleNamespace(set_tpu_launch_env=lambda **options: chosen.append(options))
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: types.SimpleNamespace(type=name))
         monkeypatch.setattr(torch.accelerator, "device_count", lambda: count)
         monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: current)
         monkeypatch.setattr(torch.accelerator, "set_device_index", chosen.append)
-        module = types.SimpleNamespace(is_initialized=lambda: current > 0, distributed=launch)
+        module = types.SimpleNamespace(is_initialized=lambda: current > 0)
         monkeypatch.setattr(torch, "get_device_module", lambda _: module)
         return eager.EagerBackend(name), chosen
 
@@ -160,10 +164,6 @@ def test_mps_has_one_rank_and_no_float64(accelerators, monkeypatch):
     monkeypatch.setattr(dtypes, "DEVICES_WITHOUT_FLOAT64", {"meta"})
     assert backend.upload([batch], torch.device("meta"))()[0].dtype == torch.float32
     assert (backend.plan_launch(None).num_processes, backend.widest_float) == (1, torch.float32)
+    assert backend.comm_device(RankInfo(1, 2, 1, 2)).type == "cpu"  # Under torchrun, gloo has no collectives for MPS.
     with pytest.raises(ValueError, match="at most 1"):
         backend.plan_launch(2)
-
-
-def test_torchtpu_gets_its_launch_variables(accelerators):
-    backend, chosen = accelerators("tpu", 8)
-    assert backend.plan_launch(4).needs_torchrun_variables and chosen == [{"nproc_per_node": 4}]

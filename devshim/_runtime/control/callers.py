@@ -3,16 +3,16 @@
 Those run at different moments on each rank, so one rank's could otherwise pair up with another rank's loop.
 """
 
-import signal
 import threading
 from types import CodeType, FrameType
 
 from ..._utils import compat
 from ..._utils.errors import DevshimError
 from ..._utils.frames import is_user_file
+from ..._utils.platforms import signals_named
 from .messages import FROM_SIGNAL_HANDLER, FROM_THREAD
 
-_USUAL_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGHUP)
+_USUAL_SIGNALS = signals_named("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGHUP")
 
 
 def describe_caller() -> str | None:

@@ -1,7 +1,6 @@
 """A rank's end of the control channel."""
 
 import abc
-import os
 import pickle
 import select
 import time
@@ -9,9 +8,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
+from ..._backends import LOOPBACK_ADDRESS
 from ..._utils.errors import DevshimError
 from ..._utils.frames import user_line
 from ..._utils.log import log_and_ignore
+from ..._utils.platforms import register_at_fork
 from . import reports, sockets
 from .callers import CallLock
 from .messages import ALL_RANKS, FINISHED, Call, Request, Response
@@ -34,6 +35,7 @@ class ControlChannel(abc.ABC):
     """
 
     timeout = DEFAULT_TIMEOUT
+    route: sockets.Route | None = None
 
     def __init__(self, rank: int, world_size: int) -> None:
         self.rank = rank
@@ -96,6 +98,13 @@ class ControlChannel(abc.ABC):
         """Return `combine` of the list of every rank's value. The traffic grows no faster than the world."""
         with self.lock:
             return PendingAllReduce(self, call, value, combine).wait()
+
+    def node_address(self) -> str:
+        """Return this node's IP address on the network over which the ranks have connected. All must call this."""
+        routes = [route for route in self.all_gather(Call("connecting"), self.route) if route is not None]
+        if self.route is not None:
+            return self.route.own_ip
+        return routes[0].coordinator_ip if routes else LOOPBACK_ADDRESS
 
 
 class PendingAllReduce(Generic[T, Result]):
@@ -195,6 +204,7 @@ class CoordinatorChannel(ControlChannel):
         self._poll_rendezvous = poll_rendezvous
         self._sequence_number = 0
         self._connection = sockets.connect(address, rank)
+        self.route = sockets.route_of(self._connection)
         self._poller = select.poll()  # `Connection.poll` would build a new one on every call.
         self._poller.register(self._connection, select.POLLIN)
         _open_channels.add(self)
@@ -258,4 +268,4 @@ def _close_channels_in_child() -> None:
 
 
 _open_channels: weakref.WeakSet[CoordinatorChannel] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_close_channels_in_child)
+register_at_fork(after_in_child=_close_channels_in_child)

@@ -14,8 +14,8 @@ from ..._backends import Backend, RankInfo
 from ..._utils.frames import user_line
 from ..._utils.log import log_and_ignore
 from . import coordinator, reports
-from .channel import CoordinatorChannel
-from .messages import Request
+from .channel import ControlChannel, CoordinatorChannel
+from .messages import Call, Request
 from .sockets import Address
 
 _ADDRESS_KEY = "devshim/coordinator"
@@ -42,6 +42,23 @@ def connect_through_runtime(backend: Backend, rank_info: RankInfo) -> Coordinato
 
     address = Address(*json.loads(backend.share_coordinator_address(rank_info, start_coordinator)))
     return CoordinatorChannel(address, rank_info.rank, rank_info.world_size)
+
+
+def open_store(channel: ControlChannel) -> "dist.Store":
+    """Start a store on rank 0, for ranks whose launcher has none, and connect to it. All ranks must call this."""
+    host = channel.node_address()
+    store = serve_store(host, 0) if channel.rank == 0 else None
+    host, port = channel.broadcast(Call("connecting"), None if store is None else (host, store.port))
+    return dist.TCPStore(host, port) if store is None else store
+
+
+def serve_store(ip: str, port: int) -> "dist.TCPStore":
+    """Start a store that listens at this address only. Left alone, torch's listens on every interface."""
+    listener = socket.create_server((ip, port), family=socket.AF_INET6 if ":" in ip else socket.AF_INET)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        ip, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
+    )
 
 
 def report_exit(get_store: Callable[[], "dist.Store"], rank: int) -> None:

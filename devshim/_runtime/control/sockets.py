@@ -100,6 +100,22 @@ def welcome(peer: socket.socket) -> Connection:
     return _as_connection(peer)
 
 
+class Route(NamedTuple):
+    """The two ends of a rank's TCP connection to the coordinator."""
+
+    own_ip: str
+    coordinator_ip: str
+
+
+def route_of(connection: Connection) -> Route | None:
+    """Return None for a rank on the coordinator's node."""
+    with socket.socket(fileno=os.dup(connection.fileno())) as peer:
+        peer.setblocking(True)  # A default timeout would have made the connection non-blocking too.
+        if peer.family == socket.AF_UNIX:
+            return None
+        return Route(str(_parse_ip(peer.getsockname()[0])), str(_parse_ip(peer.getpeername()[0])))
+
+
 def _as_connection(peer: socket.socket) -> Connection:
     if peer.family != socket.AF_UNIX:
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -11,8 +11,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import devshim
 
-from support.worlds import without_gloo_lines
-
 WORLDS = [
     pytest.param(("cpu", None), id="cpu"),
     pytest.param(("xla", None), id="xla", marks=pytest.mark.xla),
@@ -137,5 +135,5 @@ def test_a_long_run_on_eight_ranks_prints_one_small_bar(capfd):
 
     devshim.spawn(script, nprocs=8, backend="cpu")
     out, err = capfd.readouterr()
-    assert without_gloo_lines(out) == "done\n" and len(err.encode()) < 20_000
+    assert out == "done\n" and len(err.encode()) < 20_000
     assert err.count("100000/100000") == 1 and "loss=0.25" in err

@@ -91,7 +91,8 @@ def test_unusual_but_correct_code_is_left_alone(device):
         decoder(gru(x)[0], x, tgt_mask=causal).sum().backward()
         devshim.mark_step()
         copy.deepcopy([table, decoder])[0](ids).backward()
-        assert torch.jit.trace(table, ids)(ids) == table.weight[1]
+        if hasattr(torch.jit, "trace"):  # torch 2.16 has no TorchScript.
+            assert torch.jit.trace(table, ids)(ids) == table.weight[1]
         assert nn.LazyLinear(3)(torch.ones(2)).shape == (3,)
         with torch.device("meta"):
             assert nn.Embedding(2, 5)(torch.tensor([1])).shape == (1, 5)
