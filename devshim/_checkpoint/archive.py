@@ -23,6 +23,7 @@ _END_RECORD_WITHOUT_COMMENT = re.compile(rb"PK\x05\x06.{16}\0\0", re.DOTALL)
 _COMMENT_LENGTH = struct.Struct("<H")
 # An entry's header ends with the lengths of its name and of its extra field, which come before its data.
 _ENTRY_HEADER = struct.Struct("<26xHH")
+_OLD_FORMAT_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 
 
 class UnreadableArchive(Exception):
@@ -101,6 +102,11 @@ def _refuse_other_formats(first_bytes: bytes) -> None:
     if first_bytes.startswith(b"version https://git-lfs"):
         raise UnreadableArchive("is a Git LFS pointer, not the checkpoint itself. Fetch that with `git lfs pull`.")
     _refuse_newer_pickle(first_bytes)
+    if _OLD_FORMAT_MAGIC in first_bytes and torch.__version__ >= "2.16":
+        raise UnreadableArchive(
+            "is in torch's format from before 1.6, which this torch can't read without letting the file run code. If "
+            "you trust the file, open it with torch.load(weights_only=False), and save it again."
+        )
 
 
 def _refuse_other_archives(archive: zipfile.ZipFile) -> None:
@@ -108,7 +114,7 @@ def _refuse_other_archives(archive: zipfile.ZipFile) -> None:
     if "constants.pkl" in names:
         raise UnreadableArchive(
             "is a TorchScript program, and devshim never runs code from a file. If you trust the file, open it with "
-            "torch.jit.load(), and save its state_dict()."
+            "torch.jit.load(), which torch has up to 2.15, and save its state_dict()."
         )
     if "archive_format" in names:
         raise UnreadableArchive("is an exported program, not a checkpoint. If you trust it, use torch.export.load().")

@@ -1,20 +1,22 @@
 """Replaces a local file in one step: a partial file is written beside it, synced, and renamed over it.
 
-A killed writer leaves its partial file behind. A live one holds a lock on it, so the next writer can tell the two
-apart, and removes the abandoned ones.
+A killed writer leaves its partial file behind, and the next writer removes it. A live one holds a lock on it, which
+tells the two apart. For file systems without locks, the file's name also says which process writes it.
 """
 
 import contextlib
 import errno
-import fcntl
 import os
 import secrets
 import shutil
 import socket
+import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
+
+import psutil
 
 from .._utils.log import log_and_ignore
 
@@ -32,21 +34,25 @@ def atomic_write(target: Path) -> Iterator[IO[bytes]]:
     target_tag = _tag(target.name)
     node_tag = _tag(socket.gethostname())
     _remove_abandoned_files(target.parent, target_tag, node_tag)
+    writer = _describe_process(psutil.Process())
     while True:
-        partial = target.with_name(f".{target_tag}-{node_tag}-{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+        partial = target.with_name(f".{target_tag}-{node_tag}-{writer}-{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
         try:
             with open(partial, "x+b") as file:
                 with log_and_ignore("lock a file, which not every file system can", OSError):
-                    fcntl.flock(file, fcntl.LOCK_EX)
+                    _lock(file, wait=True)
                 if not partial.exists():  # Another job took it for abandoned, just before it was locked.
                     continue
                 with log_and_ignore("copy the permissions of an earlier file", OSError):
                     shutil.copymode(target, partial)
                 yield file
                 os.fsync(file.fileno())
+                if sys.platform == "win32":  # It can't rename an open file. Elsewhere, closing would end the lock.
+                    file.close()
                 partial.replace(target)
         finally:
-            partial.unlink(missing_ok=True)
+            with log_and_ignore("remove a partial file, which is gone if all went well", OSError):
+                partial.unlink()
         _sync_folder(target.parent)
         return
 
@@ -56,13 +62,45 @@ def _tag(text: str) -> str:
     return f"{zlib.crc32(os.fsencode(text)):08x}"
 
 
+def _describe_process(process: psutil.Process) -> str:
+    return f"{process.pid}.{process.create_time():.0f}"  # A restarted container uses the same ids again.
+
+
+def _lock(file: IO[bytes], wait: bool) -> None:
+    if sys.platform == "win32":
+        raise OSError(errno.ENOSYS, "Windows has no flock")
+    import fcntl
+
+    fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 def _remove_abandoned_files(folder: Path, target_tag: str, node_tag: str) -> None:
     for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
         # Another node's lock may not be visible here, so its files for other targets are left alone.
         if target_tag in partial.name or node_tag in partial.name:
-            with log_and_ignore("remove a partial file, which may be in use", OSError), open(partial, "r+b") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                partial.unlink()
+            with log_and_ignore("remove a partial file, which may be in use", OSError):
+                _remove_if_abandoned(partial, is_from_this_node=node_tag in partial.name)
+
+
+def _remove_if_abandoned(partial: Path, is_from_this_node: bool) -> None:
+    with open(partial, "r+b") as file:
+        try:
+            _lock(file, wait=False)
+        except BlockingIOError:
+            return
+        except OSError:  # This file system has no locks.
+            if is_from_this_node and _is_writer_alive(partial.name):
+                return
+            file.close()
+        partial.unlink()
+
+
+def _is_writer_alive(name: str) -> bool:
+    writer = name.split("-")[2]
+    try:
+        return _describe_process(psutil.Process(int(writer.partition(".")[0]))) == writer
+    except (ValueError, psutil.Error):
+        return False
 
 
 def _sync_folder(folder: Path) -> None:

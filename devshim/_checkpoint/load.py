@@ -10,6 +10,7 @@ from .._backends.sharding import is_spread
 from .._runtime import Call, current_context
 from .._runtime.exclusive import collective
 from .._runtime.hooks import TOOL_HOOKS
+from .._runtime.training_calls import watch_optimizers
 from . import storage
 from .background import BackgroundWriter
 from .outcomes import raise_on_all_ranks
@@ -36,7 +37,8 @@ def load(path: str | os.PathLike[str], into: Any = None, *, missing_ok: bool = F
         plain values can't be replaced, so the result is a new tuple.
 
     Raises:
-        CheckpointError: The file is damaged, or doesn't fit `into`. Nothing has been changed, on any rank.
+        CheckpointError: The file is damaged or doesn't fit `into`, or `into` holds something that can't be restored.
+            Nothing has been changed, on any rank.
         FileNotFoundError: There is no such file, and `missing_ok` is False.
 
     Example:
@@ -47,24 +49,20 @@ def load(path: str | os.PathLike[str], into: Any = None, *, missing_ok: bool = F
     path = storage.normalize_path(path)
     check_into(into)
     context = current_context()
-    is_sharded_here = context.world_size > 1 and _holds_spread_tensor(into)
+    live = list(live_objects(into))
+    watch_optimizers([each for each in live if isinstance(each, torch.optim.Optimizer)])
+    is_sharded_here = context.world_size > 1 and any(is_spread(tensor) for each in live for tensor in _tensors_of(each))
     raise_on_all_ranks(context, Call("load()", (f"path={path!r}",)), context.state(BackgroundWriter).finish())
     is_sharded = context.channel.all_reduce(Call("load(), choosing who reads"), is_sharded_here, any)
 
-    if TOOL_HOOKS.before_load:
-        TOOL_HOOKS.before_load(path)
     read = read_on_one_rank if is_sharded else read_on_all_ranks
     try:
-        file = read(context, TOOL_HOOKS.redirect_path(path) if TOOL_HOOKS.redirect_path else path)
+        file = read(context, TOOL_HOOKS.redirect_load(path) if TOOL_HOOKS.redirect_load else path)
     except FileNotFoundError:
         if missing_ok:
             return into
         raise
     return restore(context, into, file, path)
-
-
-def _holds_spread_tensor(into: Any) -> bool:
-    return any(is_spread(tensor) for live in live_objects(into) for tensor in _tensors_of(live))
 
 
 def _tensors_of(live: Any) -> list[torch.Tensor]:

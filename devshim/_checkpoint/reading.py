@@ -1,6 +1,8 @@
 """Gets a checkpoint's contents to every rank, whether or not the ranks share a disk."""
 
+import contextlib
 import os
+import socket
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -85,12 +87,14 @@ class _Choice(NamedTuple):
 def read_on_all_ranks(context: RankContext, path: str) -> OpenedFile:
     """Let every rank read its own copy. If they differ, all get that of the lowest rank that has one."""
     contents = None
-    try:
-        contents, fingerprint = storage.read(path)
-        own = _Copy(fingerprint, os.path.getmtime(path) if os.path.exists(path) else 0.0)
-    except (FileNotFoundError, CheckpointError) as error:
-        own = _Copy(error=error)
-    choice = context.channel.all_reduce(Call("load(), until every rank has read the file"), own, _choose_copy)
+    with contextlib.ExitStack() as downloads:
+        local_path = _download_once_on_each_node(context, path, downloads) if storage.is_url(path) else path
+        try:
+            contents, fingerprint = storage.read(path, local_path)
+            own = _Copy(fingerprint, os.path.getmtime(path) if os.path.exists(path) else 0.0)
+        except (FileNotFoundError, CheckpointError) as error:
+            own = _Copy(error=error)
+        choice = context.channel.all_reduce(Call("load(), until every rank has read the file"), own, _choose_copy)
     if choice.error is not None:
         raise choice.error
     if choice.newer_rank is not None and context.rank == 0:
@@ -101,6 +105,22 @@ def read_on_all_ranks(context: RankContext, path: str) -> OpenedFile:
     if not choice.is_on_all_ranks:
         contents = broadcast_value(context, Call("load(), from one rank's copy"), contents, choice.supplier)
     return OpenedFile(context, contents)
+
+
+def _download_once_on_each_node(context: RankContext, url: str, downloads: contextlib.ExitStack) -> str:
+    """Return the local path of this node's download, which lasts until `downloads` is closed."""
+    hosts = context.channel.all_gather(Call("load(), choosing who downloads"), socket.gethostname())
+    downloader = hosts.index(hosts[context.rank])
+    local_path = ""
+    own_error = None
+    if context.rank == downloader:
+        try:
+            local_path = downloads.enter_context(storage.local_copy(url))
+        except CheckpointError as error:
+            own_error = error
+    call = Call("load(), until the file is downloaded")
+    raise_on_all_ranks(context, call, own_error)
+    return context.channel.all_gather(call, local_path)[downloader]
 
 
 def _choose_copy(copies: list[_Copy]) -> _Choice:
@@ -117,7 +137,8 @@ def read_on_one_rank(context: RankContext, path: str) -> OpenedFile:
     contents = own_error = None
     if context.rank == supplier:
         try:
-            contents = storage.read(path).contents
+            with storage.local_copy(path) as local_path:
+                contents = storage.read(path, local_path).contents
         except (FileNotFoundError, CheckpointError) as error:
             own_error = error
     raise_on_all_ranks(context, Call("load(), until one rank has read the file"), own_error)

@@ -4,14 +4,19 @@ Only fsspec's calls for a single file are used. The others, such as `put`, `copy
 as a pattern. fsspec is imported late, since that is slow and few runs need it.
 """
 
+import errno
 import posixpath
+import tempfile
 from typing import Any
 
 from .._utils.errors import CheckpointError
 from .atomic_write import PARTIAL_SUFFIX
 
+OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # In these an upload appears whole or not at all, and there are no folders: `makedirs` would create a bucket.
-_OBJECT_STORES = frozenset({"abfs", "az", "gcs", "gs", "hf", "lakefs", "oci", "oss", "s3", "s3a", "tos"})
+_OBJECT_STORES = frozenset({"abfs", "az", "hf", "lakefs", "oci", "oss", "s3", "s3a", "tos"})
+# In a zonal bucket, an upload replaces the object as soon as it begins. A move is atomic in every kind of bucket.
+_GOOGLE_CLOUD_STORAGE = frozenset({"gcs", "gs"})
 
 
 def is_collapsed_url(path: str) -> bool:
@@ -28,9 +33,14 @@ def is_collapsed_url(path: str) -> bool:
 def upload(local_path: str, url: str) -> None:
     """Replace the file at `url`, as atomically as its store allows."""
     file_system, remote_path = _open_file_system(url)
+    store = _without_wrappers(file_system)
+    protocols = {store.protocol} if isinstance(store.protocol, str) else set(store.protocol)
     try:
-        if _is_object_store(file_system):
+        if protocols & _OBJECT_STORES:
             file_system.put_file(local_path, remote_path)
+        elif protocols & _GOOGLE_CLOUD_STORAGE:
+            file_system.put_file(local_path, remote_path + PARTIAL_SUFFIX)
+            _move_file(file_system, remote_path + PARTIAL_SUFFIX, remote_path)
         else:
             _upload_then_replace(file_system, local_path, remote_path)
     except Exception as error:  # Each driver has errors of its own.
@@ -48,9 +58,16 @@ def download(url: str, local_path: str) -> None:
     except FileNotFoundError:
         raise
     except Exception as error:
-        raise CheckpointError(
-            f"Can't read {url}: {_describe(error)}. Check the connection, and that your credentials may read it."
-        ) from error
+        cure = "Check the connection, and that your credentials may read it"
+        if getattr(error, "errno", None) in OUT_OF_SPACE:
+            cure = full_disk_cure()
+        raise CheckpointError(f"Can't read {url}: {_describe(error)}. {cure}.") from error
+
+
+def full_disk_cure() -> str:
+    return (
+        f"It passes through {tempfile.gettempdir()}. Free some space there, or set TMPDIR to a folder on another disk"
+    )
 
 
 def _upload_then_replace(file_system: Any, local_path: str, remote_path: str) -> None:
@@ -60,8 +77,15 @@ def _upload_then_replace(file_system: Any, local_path: str, remote_path: str) ->
     if _can_rename(file_system):
         file_system.mv(partial_path, remote_path)
     else:
-        file_system.cp_file(partial_path, remote_path)
-        file_system.rm_file(partial_path)
+        _move_file(file_system, partial_path, remote_path)
+
+
+def _move_file(file_system: Any, source: str, target: str) -> None:
+    if hasattr(file_system, "mv_file"):
+        file_system.mv_file(source, target)
+    else:
+        file_system.cp_file(source, target)
+        file_system.rm_file(source)
 
 
 def _open_file_system(url: str) -> tuple[Any, str]:
@@ -75,11 +99,6 @@ def _open_file_system(url: str) -> tuple[Any, str]:
     except Exception as error:  # Some drivers connect at once.
         raise CheckpointError(f"Can't reach {url}: {_describe(error)}. Check the URL and the credentials.") from error
     return file_system, remote_path
-
-
-def _is_object_store(file_system: Any) -> bool:
-    protocols = _without_wrappers(file_system).protocol
-    return not _OBJECT_STORES.isdisjoint([protocols] if isinstance(protocols, str) else protocols)
 
 
 def _can_rename(file_system: Any) -> bool:

@@ -16,7 +16,7 @@ from torch import nn
 
 from .._ops import seed
 from .._runtime import Call, RankContext
-from .._runtime.loaders import SavedLoader
+from .._runtime.loaders import SavedLoader, streams_to_skip
 from .._utils import pytree
 from .._utils.arrays import get_numpy, is_array
 from .._utils.errors import CheckpointError
@@ -42,24 +42,23 @@ from .plain import (
 from .reading import OpenedFile
 from .restore_module import plan_module
 from .restore_optimizer import plan_optimizer
+from .shared_targets import are_equal
 from .state_dicts import is_stateful, kind_of_state, stored_state
-from .walk import holds_live_object
+from .walk import find_copied_state, holds_live_object
 
 # Gives the value that takes the place of a live one, in the last stage. It is None where that was restored in place.
 _Replacement = Callable[[], Any] | None
-
-# The keys by which the result of a `state_dict()` is recognised, for objects that changing it doesn't restore.
-_COPIED_STATES = {
-    "optimizer": {"state", "param_groups"},
-    "scheduler": {"last_epoch", "_last_lr"},
-    "GradScaler": {"scale", "_growth_tracker"},
-}
 
 
 def check_into(into: Any) -> None:
     is_changeable = isinstance(into, Mapping | MutableSequence) or is_mutable_record(into) or is_array(into)
     if into is not None and not is_changeable and not holds_live_object(into):
         raise TypeError(f"into is {into!r:.60}, which can't be changed in place. Pass a dict like the one saved.")
+    if owner := find_copied_state(into):
+        raise CheckpointError(
+            f"into holds a copy of the state of the {owner}, and filling a copy would leave the {owner} as it is. "
+            f"Pass the {owner} itself, not its state_dict(). If you want the saved dict, put None in its place."
+        )
 
 
 def restore(context: RankContext, into: Any, file: OpenedFile, file_path: str) -> Any:
@@ -68,9 +67,11 @@ def restore(context: RankContext, into: Any, file: OpenedFile, file_path: str) -
     result = [into]
 
     def plan() -> None:
-        if replacement := _Planner(changes).plan(into, file.contents, "into", is_root=True):
+        planner = _Planner(changes)
+        if replacement := planner.plan(into, file.contents, "into", is_root=True):
             changes.safe_changes.append(lambda: operator.setitem(result, 0, replacement()))
         changes.targets.check()
+        planner.refuse_positions_saved_twice()
 
     def load_what_may_refuse() -> None:
         for message in changes.warnings if context.rank == 0 else ():
@@ -105,6 +106,9 @@ def _try_stage(context: RankContext, stage: Callable[[], None], file_path: str) 
 class _Planner:
     def __init__(self, changes: Changes) -> None:
         self._changes = changes
+        # The loaders and the user's own stateful objects, each with its saved state and its path.
+        self._loader_states: list[tuple[SavedLoader, Any, str]] = []
+        self._other_states: list[tuple[Any, Any, str]] = []
         self._fetch_all = changes.file.fetch_all
 
     def plan(self, live: Any, saved: Any, path: str, is_root: bool = False) -> _Replacement:
@@ -158,11 +162,6 @@ class _Planner:
         fields = None if isinstance(live, Mapping) else fields_of(live)
         entries = dict(live) if fields is None else fields
         is_mutable = isinstance(live, MutableMapping) or is_mutable_record(live)
-        if owner := _owner_of_copied_state(entries):
-            self._changes.warnings.append(
-                f"{path} is a copy of the state of the {owner}, so load() leaves the {owner} as it is. "
-                f"Pass the {owner} itself, not its state_dict()."
-            )
         # The run fills an empty dict, a Counter or a defaultdict as it goes, so these get all that was saved.
         is_table = fields is None and type(live) is not dict and not is_root and not holds_live_object(live)
         if is_mutable and (is_table or not entries):
@@ -247,13 +246,26 @@ class _Planner:
             changes.last_loads.append(RiskyLoad(path, lambda: saved, lambda: lambda: None, live.load_state_dict))
         elif isinstance(live, SavedLoader):
             _check_header(saved, "loader", live.state_dict()["version"], path)  # type: ignore[attr-defined]
+            self._loader_states.append((live, saved, path))
             changes.last_loads.insert(0, self._load_with_backup(live, saved, path))
         elif isinstance(live, torch.amp.GradScaler) and saved == {}:  # It was disabled on the backend that saved it.
             return
         else:
             if isinstance(live, torch.optim.lr_scheduler.LRScheduler):  # It would accept any dict.
                 check_keys([key for key in stored_state(live) if not key.startswith("_")], saved, path)
+            self._other_states.append((live, saved, path))
             changes.risky_loads.append(self._load_with_backup(live, saved, path))
+
+    def refuse_positions_saved_twice(self) -> None:
+        """A loader skips what its pass has read. If its stream has gone there by itself, as much again is lost."""
+        for loader, position, loader_path in self._loader_states:
+            stream_ids = set(map(id, streams_to_skip(loader, position)))
+            for live, saved, path in self._other_states:
+                if id(live) in stream_ids and not are_equal(live.state_dict(), saved):
+                    raise DoesNotFit(
+                        f"{path} and its loader {loader_path} would each skip what was read before the save",
+                        hint="Keep just one of the two in into, since either restores the position",
+                    )
 
     def _load_with_backup(self, live: Any, saved: Any, path: str) -> RiskyLoad:
         def back_up() -> Undo:
@@ -275,12 +287,6 @@ def _can_fill(array: Any, saved: Any) -> bool:
         return False
     saved_dtype = as_kind_of(array, torch.empty(0, dtype=saved.dtype, device="cpu")).dtype
     return bool(get_numpy().can_cast(saved_dtype, array.dtype))
-
-
-def _owner_of_copied_state(entries: dict[Any, Any]) -> str | None:
-    if (kind := kind_of_state(entries)) in ("loader", "generators"):
-        return kind
-    return next((owner for owner, keys in _COPIED_STATES.items() if keys <= entries.keys()), None)
 
 
 def _check_header(saved: Any, kind: str, newest_version: int, path: str) -> None:

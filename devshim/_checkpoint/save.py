@@ -6,6 +6,9 @@ import signal
 import sys
 from typing import Any
 
+from torch import nn
+from torch.optim import Optimizer
+
 from .._runtime import Call, RankContext, current_context
 from .._runtime.control.messages import ALL_RANKS
 from .._runtime.exclusive import collective
@@ -15,7 +18,7 @@ from .._runtime.signals import StoppedBySignal, received_stop_signal, watch_stop
 from .._utils.arguments import check_seconds
 from .._utils.errors import CheckpointError
 from .._utils.frames import warn
-from . import storage
+from . import mid_step, storage
 from .background import BackgroundWriter
 from .compare import warn_of_differences
 from .host_copy import collect_on_rank_zero
@@ -47,6 +50,9 @@ def save(
     A kill, a full disk or an error leaves the previous file whole. Plain `torch.load(path, weights_only=True)` opens
     the file on any machine. A value that differs between ranks is stored as rank 0's, with a warning: see `per_rank`.
 
+    Gradients are not stored. So between a backward pass and the optimizer's step, a write for `every` or for a signal
+    waits for the first call after that step, and any other is refused.
+
     Args:
         obj: What to save, usually a dict. Each object in it that has a `state_dict()` is replaced by that. Tensors are
             stored whole and on the CPU, NumPy arrays as tensors, paths as strings, and dataclasses, namedtuples and
@@ -64,7 +70,8 @@ def save(
         Whether it wrote, or started to write.
 
     Raises:
-        CheckpointError: `obj` holds a value that can't be stored, or a write failed. Every rank raises it.
+        CheckpointError: `obj` holds a value that can't be stored, a write failed, or gradients would be lost. Every
+            rank raises it.
 
     Example:
         >>> devshim.save({"model": torch.nn.Linear(4, 1), "step": 7}, "run.pt")
@@ -80,16 +87,29 @@ def save(
         return False
 
     stop_signal = next((reason for reason in reasons if isinstance(reason, signal.Signals)), None)
-    if reasons == [_Reason.WRITE_UNLESS_IN_LAST_BATCH] and _is_any_loader_in_last_batch(context, obj):
+    live = list(live_objects(obj))
+    if reasons == [_Reason.WRITE_UNLESS_IN_LAST_BATCH] and _is_any_loader_in_last_batch(context, live):
         if context.rank == 0:
-            context.state(SaveSchedule).postpone(path, obj)
+            context.state(SaveSchedule).postpone(path, obj, interval)
         return False
     _finish_earlier_write(context, is_last_chance=stop_signal is not None)
+
+    can_wait = interval is not None or stop_signal is not None
+    waiting = context.state(mid_step.WaitingWrites)
+    key = (interval, *(id(each) for each in live if isinstance(each, nn.Module | Optimizer)))
+    is_in_mid_step = mid_step.is_in_mid_step(context, live, can_wait)
+    if is_in_mid_step and can_wait and not waiting.is_hopeless(context, key):
+        return False
+    waiting.forget(key)
+    if is_in_mid_step:
+        _write(context, obj, path + mid_step.SUFFIX, in_background=False, stop_signal=None)
+        raise mid_step.refusal(path)
+
     # A tool that watches for writes expects to find the file.
     in_background = not wait and stop_signal is None and TOOL_HOOKS.after_save is None
     _write(context, obj, path, in_background, stop_signal)
     if context.rank == 0:
-        context.state(SaveSchedule).restart(path, obj)
+        context.state(SaveSchedule).restart(path, obj, interval)
     if TOOL_HOOKS.after_save:
         TOOL_HOOKS.after_save(path)
     if stop_signal is not None:
@@ -109,16 +129,16 @@ def _agree_on_reasons(
     if context.rank == 0 and interval is None:
         reasons.append(_Reason.WRITE)
     elif context.rank == 0 and interval is not None:
-        clock = context.state(SaveSchedule).clock_for(path, obj)
+        clock = context.state(SaveSchedule).clock_for(path, obj, interval)
         if clock.is_due(path, interval):
             reasons.append(_Reason.WRITE if clock.was_postponed else _Reason.WRITE_UNLESS_IN_LAST_BATCH)
     received = context.channel.exchange(Call("save()", (f"path={path!r}",)), {ALL_RANKS: reasons} if reasons else {})
     return [reason for rank in sorted(received) for reason in received[rank]]
 
 
-def _is_any_loader_in_last_batch(context: RankContext, obj: object) -> bool:
-    """Whether `obj`, if it were saved now, would resume as an empty pass on some rank."""
-    is_last_here = any(isinstance(live, SavedLoader) and is_in_last_batch(live) for live in live_objects(obj))
+def _is_any_loader_in_last_batch(context: RankContext, live: list[Any]) -> bool:
+    """Whether these objects, if they were saved now, would resume as an empty pass on some rank."""
+    is_last_here = any(isinstance(each, SavedLoader) and is_in_last_batch(each) for each in live)
     return context.channel.all_reduce(Call("save(), at its loaders' positions"), is_last_here, any)
 
 
@@ -140,7 +160,7 @@ def _write(
     contents = collect_on_rank_zero(context, snapshot, must_copy=in_background)
     error = None
     if context.rank == 0:
-        real_path = TOOL_HOOKS.redirect_path(path) if TOOL_HOOKS.redirect_path else path
+        real_path = TOOL_HOOKS.redirect_save(path) if TOOL_HOOKS.redirect_save else path
         error = _store(context, contents, real_path, in_background)
         # This comes before the other ranks go on, because a launcher may kill this one as soon as they exit.
         if error is None and stop_signal is not None:

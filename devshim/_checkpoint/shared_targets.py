@@ -51,7 +51,7 @@ class SharedTargets:
 
     def _add_by_identity(self, identity: Hashable, target: _Target) -> None:
         first = self._first_by_identity.setdefault(identity, target)
-        if first is not target and not _are_equal(first.saved, target.saved):
+        if first is not target and not are_equal(first.saved, target.saved):
             raise _conflict(first, target)
 
     def check(self) -> None:
@@ -109,7 +109,7 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return dense.view(-1).view(torch.uint8)
 
 
-def _are_equal(first: Any, second: Any) -> bool:
+def are_equal(first: Any, second: Any) -> bool:
     first_leaves, second_leaves = dict(pytree.flatten(first)), dict(pytree.flatten(second))
     if first_leaves.keys() != second_leaves.keys():
         return False

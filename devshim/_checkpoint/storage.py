@@ -12,7 +12,8 @@ from .._utils.errors import CheckpointError
 from . import archive, remote
 from .atomic_write import atomic_write
 
-_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# How a file system says that it can't rename a file, or go back in one that is being written.
+_UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.ESPIPE, errno.EINVAL, errno.EBADF)
 
 
 def normalize_path(path: Any) -> str:
@@ -35,34 +36,42 @@ def normalize_path(path: Any) -> str:
 def write(contents: Any, path: str) -> None:
     try:
         if is_url(path):
-            with tempfile.NamedTemporaryFile() as local_file:
-                archive.dump(contents, local_file.file)
-                remote.upload(local_file.name, path)
+            with _temporary_path() as local_path:
+                with open(local_path, "w+b") as local_file:
+                    archive.dump(contents, local_file)
+                remote.upload(local_path, path)
         else:
             with atomic_write(Path(path).resolve()) as file:
                 archive.dump(contents, file)
     except CheckpointError:
         raise
     except Exception as error:
-        if getattr(error, "errno", None) in _OUT_OF_SPACE:
-            hint = "Free some space, or save to another disk"
-        else:
-            hint = "Save to a file that you may write to"
+        hint = _cure_for_failed_write(getattr(error, "errno", None), path)
         reason = getattr(error, "strerror", None) or repr(error)
         raise CheckpointError(f"Can't write {path}: {reason}. Any earlier file there is whole. {hint}.") from error
 
 
-def read(path: str) -> archive.Loaded:
+def _cure_for_failed_write(number: int | None, path: str) -> str:
+    if number in remote.OUT_OF_SPACE:
+        return remote.full_disk_cure() if is_url(path) else "Free some space, or save to another disk"
+    if number in _UNSUPPORTED:
+        return (
+            "A safe write needs to seek and to rename, which this file system seems unable to do. If it is a mounted "
+            "bucket, as with Mountpoint for S3, pass the bucket's URL, such as 's3://bucket/run.pt'"
+        )
+    return "Save to a file that you may write to"
+
+
+def read(path: str, local_path: str) -> archive.Loaded:
+    """Read the file that `local_copy` gave for `path`."""
     try:
-        with _local_copy(path) as local_path, open(local_path, "rb") as file, open(local_path, "rb") as same_file:
+        with open(local_path, "rb") as file, open(local_path, "rb") as same_file:
             return archive.load(file, same_file)
     except FileNotFoundError:
         message = "No such checkpoint (to start afresh without one, pass missing_ok=True)"
         raise FileNotFoundError(errno.ENOENT, message, path) from None
     except archive.UnreadableArchive as error:
         raise CheckpointError(f"{path} {error}") from None
-    except CheckpointError:
-        raise
     except OSError as error:
         raise CheckpointError(f"Can't read {path}: {error.strerror or error}. Pass a file that you may read.") from None
 
@@ -72,11 +81,19 @@ def is_url(path: str) -> bool:
 
 
 @contextlib.contextmanager
-def _local_copy(path: str) -> Iterator[str]:
+def local_copy(path: str) -> Iterator[str]:
+    """Give `path` itself, or a download if it is a URL. If there is no such file, the result names none either."""
     if not is_url(path):
         yield path
         return
-    with tempfile.TemporaryDirectory() as folder:
-        local_path = os.path.join(folder, "checkpoint")
-        remote.download(path, local_path)
+    with _temporary_path() as local_path:
+        with contextlib.suppress(FileNotFoundError):
+            remote.download(path, local_path + ".part")  # Some drivers make the local file before they look.
+            os.rename(local_path + ".part", local_path)
         yield local_path
+
+
+@contextlib.contextmanager
+def _temporary_path() -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield os.path.join(folder, "checkpoint")

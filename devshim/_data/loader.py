@@ -200,6 +200,10 @@ class Batches(SavedLoader):
             return states[0]
         return states[0] | {"ranks": states}
 
+    def _streams_to_skip(self, state: dict[str, Any]) -> list[Any]:
+        sweep = Position.from_state(state).sweep
+        return self._state.opener.source.streams() if sweep is not None and sweep.steps else []
+
     def __len__(self) -> int:
         num_steps = self._count_steps()
         return min(num_steps, TOOL_HOOKS.max_steps_per_pass or num_steps)

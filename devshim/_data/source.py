@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +30,8 @@ from .spawned_workers import settings_for_spawned_workers
 _IN_MEMORY_DATASETS = (TensorDataset, torch.Tensor, list, tuple, range)
 # The loop can't steer these in mid-pass, so they may be run ahead of it.
 _UNSTEERABLE_SAMPLERS = (BatchSampler, DistributedSampler, RandomSampler, SequentialSampler, range)
+# How far inside the data a stream is looked for, as in DataLoader(ChainDataset([Wrapper(stream)])).
+_MAX_WRAPPERS = 5
 
 
 class FixedBatching(NamedTuple):
@@ -131,6 +133,15 @@ class DataSource:
             settings = f"batch_size={batching.batch_size}, drop_last={batching.drop_last}, {settings}"
         return f"dataset: {_describe_dataset(self.dataset)}", settings
 
+    def streams(self) -> list[Any]:
+        """Return the data, and the iterables that it wraps. A dataset with indices has no position of its own."""
+        found = {id(self.data): self.data}
+        level = [] if self.is_indexed else [self.data]
+        for _ in range(_MAX_WRAPPERS):
+            level = [inner for outer in level for inner in _wrapped_iterables(outer) if id(inner) not in found]
+            found |= {id(inner): inner for inner in level}
+        return list(found.values())
+
     def pins_each_batch_anew(self) -> bool:
         """Whether every batch comes from a worker through the DataLoader's pinning thread, and so is new memory."""
         if not (self.num_workers and self.data.pin_memory):
@@ -202,6 +213,11 @@ def _find_samplers(data_loader: Any) -> list[Any]:
         samplers.append(sampler)
         sampler = getattr(sampler, "sampler", None)
     return samplers
+
+
+def _wrapped_iterables(outer: Any) -> list[Any]:
+    inner = outer if isinstance(outer, list | tuple) else getattr(outer, "__dict__", {}).values()
+    return [each for each in inner if isinstance(each, Iterable) and not isinstance(each, str | torch.Tensor)]
 
 
 def _find_generators(owners: list[Any]) -> list[torch.Generator]:

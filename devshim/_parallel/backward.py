@@ -8,7 +8,7 @@ import torch
 from .._ops.weights import Weight, check_weight
 from .._runtime import RankContext, current_context
 from .._runtime.hooks import TOOL_HOOKS
-from .._runtime.training_calls import note_training_call
+from .._runtime.training_calls import note_backward
 from .._utils.arguments import check_choice
 from .backward_pass import BackwardPass
 from .graph import Graph
@@ -59,7 +59,7 @@ def backward(loss: torch.Tensor, op: str = _MEAN, *, weight: Weight = None, sync
         weight = _check_weight(weight, op)
     elif context.will_warn("summed loss") and is_plain_sum(loss):
         _warn_about_summed_loss(context)
-    note_training_call()
+    note_backward()
     if TOOL_HOOKS.on_reduction:
         TOOL_HOOKS.on_reduction("backward", op, weight)
 

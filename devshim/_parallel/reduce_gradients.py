@@ -12,7 +12,7 @@ from .._ops.weights import Weight, apply_weight, check_weight, describe_op
 from .._runtime import Call, RankContext, current_context
 from .._runtime.exclusive import collective
 from .._runtime.hooks import TOOL_HOOKS
-from .._runtime.training_calls import note_training_call
+from .._runtime.training_calls import note_reduction
 from .._utils import compat
 from .._utils.arguments import check_choice
 from .._utils.errors import DevshimError
@@ -56,7 +56,7 @@ def reduce_gradients(
     """
     op = check_choice(op, ("mean", "sum"), "op")
     weight = check_weight(weight, op)
-    note_training_call()
+    note_reduction()
     if TOOL_HOOKS.on_reduction:
         TOOL_HOOKS.on_reduction("reduce_gradients", op, weight)
     context = current_context()

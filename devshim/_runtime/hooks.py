@@ -63,14 +63,13 @@ class ToolHooks:
     marks_synchronized_layers: bool = False
     # Runs in place of `spawn`, with its `fn`, `args` and `sharded`.
     spawn: Callable[[Callable[..., Any], Sequence[Any], bool], list[Any]] | None = None
-    # Gives the path that `save` and `load` use in place of the user's.
-    redirect_path: Callable[[str], str] | None = None
+    # These give the paths that `save` and `load` use in place of the user's. Every rank calls the second.
+    redirect_save: Callable[[str], str] | None = None
+    redirect_load: Callable[[str], str] | None = None
     # If set, this decides in place of the clock whether a `save(every=)` to this path is due. Rank 0 is asked.
     is_save_due: Callable[[str], bool] | None = None
     # Called on every rank with the user's path, once `save` has written.
     after_save: Callable[[str], None] | None = None
-    # Called on every rank with the user's path, before `load` reads.
-    before_load: Callable[[str], None] | None = None
 
 
 TOOL_HOOKS = ToolHooks()

@@ -23,6 +23,10 @@ class SavedLoader(abc.ABC):
     def _state_dict_of_all_ranks(self) -> dict[str, Any]:
         """Like `state_dict()`, with each rank's own position where they differ. All ranks must call this."""
 
+    @abc.abstractmethod
+    def _streams_to_skip(self, state: dict[str, Any]) -> list[Any]:
+        """Return the iterables whose first items a pass that resumed from `state` would read and drop."""
+
 
 def is_in_last_batch(loader: SavedLoader) -> bool:
     return loader._is_in_last_batch()  # noqa: SLF001
@@ -30,3 +34,7 @@ def is_in_last_batch(loader: SavedLoader) -> bool:
 
 def state_dict_of_all_ranks(loader: SavedLoader) -> dict[str, Any]:
     return loader._state_dict_of_all_ranks()  # noqa: SLF001
+
+
+def streams_to_skip(loader: SavedLoader, state: dict[str, Any]) -> list[Any]:
+    return loader._streams_to_skip(state)  # noqa: SLF001

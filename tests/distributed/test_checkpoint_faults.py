@@ -1,6 +1,7 @@
 """Real kills, real write errors and real rivals during `save`."""
 
 import contextlib
+import errno
 import os
 import resource
 import signal
@@ -8,6 +9,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -56,8 +58,14 @@ def test_a_refused_value_raises_on_every_rank(ranks, tmp_path):
     assert "obj['f']" in ranks.errors(devshim.CheckpointError, lambda _: devshim.save({"f": len}, tmp_path / "x.pt"))
 
 
-def test_jobs_in_one_folder_do_not_disturb_each_other(tmp_path):
+def without_locks():
+    return mock.patch("fcntl.flock", side_effect=OSError(errno.ENOSYS, "Function not implemented"))
+
+
+@pytest.mark.parametrize("file_system", [contextlib.nullcontext, without_locks])
+def test_jobs_in_one_folder_do_not_disturb_each_other(tmp_path, file_system):
     def job(_, name):
+        contextlib.ExitStack().enter_context(file_system())
         for step in range(40):
             for file in (name, "both.pt"):
                 devshim.save(torch.full((100_000,), step), tmp_path / file)
@@ -70,7 +78,8 @@ def test_jobs_in_one_folder_do_not_disturb_each_other(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["a.pt", "b.pt", "both.pt"]
 
 
-def test_a_kill_in_a_write_leaves_the_old_file_and_the_next_save_cleans_up(tmp_path):
+@pytest.mark.parametrize("file_system", [contextlib.nullcontext, without_locks])
+def test_a_kill_in_a_write_leaves_the_old_file_and_the_next_save_cleans_up(tmp_path, file_system):
     def save_until_killed(_):
         # The kernel sends this signal when the file reaches its limit, which is halfway through the write.
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
@@ -82,8 +91,31 @@ def test_a_kill_in_a_write_leaves_the_old_file_and_the_next_save_cleans_up(tmp_p
     with pytest.raises(devshim.RankError, match="SIGXFSZ"):
         World("cpu", 1).spawn(save_until_killed)
     assert (devshim.load(tmp_path / "x.pt"), len(os.listdir(tmp_path))) == ({"step": 1}, 2)
-    devshim.save(0, tmp_path / "x.pt")
+    with file_system():
+        devshim.save(0, tmp_path / "x.pt")
     assert os.listdir(tmp_path) == ["x.pt"]
+
+
+@pytest.mark.parametrize(("call", "number"), [("pathlib.Path.replace", errno.ENOSYS), ("zipfile.ZipFile", errno.EBADF)])
+def test_a_mounted_bucket_that_cannot_rename_or_read_back_names_its_url(tmp_path, call, number):
+    devshim.save(1, tmp_path / "x.pt")
+    failing = mock.patch(call, side_effect=OSError(number, os.strerror(number)))
+    with failing, pytest.raises(devshim.CheckpointError, match="pass the bucket's URL"):
+        devshim.save(2, tmp_path / "x.pt")
+    assert (devshim.load(tmp_path / "x.pt"), os.listdir(tmp_path)) == (1, ["x.pt"])
+
+
+@on("cpu3")
+def test_a_url_is_downloaded_once_on_a_node(ranks, tmp_path):
+    def work(_):
+        from fsspec.implementations.local import LocalFileSystem as Store
+
+        assert devshim.load(f"local://{tmp_path}/none.pt", missing_ok=True) is None
+        with mock.patch.object(Store, "get_file", autospec=True, side_effect=Store.get_file) as download:
+            return devshim.load(f"local://{tmp_path}/x.pt"), download.call_count
+
+    devshim.save(7, tmp_path / "x.pt")
+    assert ranks.run(work) == [(7, 1), (7, 0), (7, 0)]
 
 
 @on("cpu2")

@@ -145,14 +145,21 @@ def test_every_flipped_bit_and_every_cut_is_noticed(tmp_path):
 
 
 def test_plain_torch_files_open_and_are_checked(tmp_path):
-    for zipped in (False, True):
-        torch.save(
-            {"t": torch.full((4,), 65, dtype=torch.uint8)}, tmp_path / "x.pt", _use_new_zipfile_serialization=zipped
-        )
-        assert devshim.load(tmp_path / "x.pt")["t"].tolist() == [65] * 4
+    torch.save({"t": torch.full((4,), 65, dtype=torch.uint8)}, tmp_path / "x.pt")
+    assert devshim.load(tmp_path / "x.pt")["t"].tolist() == [65] * 4
     (tmp_path / "x.pt").write_bytes((tmp_path / "x.pt").read_bytes().replace(b"AAAA", b"AAAC"))
     with pytest.raises(devshim.CheckpointError, match="damaged"):
         devshim.load(tmp_path / "x.pt")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_the_format_from_before_torch_1_6_opens_where_torch_can_read_it(tmp_path):
+    torch.save({"t": torch.ones(2)}, tmp_path / "x.pt", _use_new_zipfile_serialization=False)
+    if torch.__version__ < "2.16":
+        assert devshim.load(tmp_path / "x.pt")["t"].tolist() == [1, 1]
+    else:
+        with pytest.raises(devshim.CheckpointError, match=r"from before 1\.6.*save it again"):
+            devshim.load(tmp_path / "x.pt")
 
 
 def test_a_file_never_runs_code(tmp_path):

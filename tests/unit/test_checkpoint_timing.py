@@ -107,3 +107,25 @@ def test_staging_buffers_are_reused_only_once_their_write_is_over(tmp_path, held
     devshim.save([tensor.add_(1)], tmp_path / "1.pt", wait=False)
     assert current_context().state(StagingBuffers).buffers[0] is buffer
     assert [devshim.load(tmp_path / f"{n}.pt")[0].sum() for n in (0, 1)] == [0, 600_000]
+
+
+@pytest.mark.parametrize("name", ["every{every}s/step-{n}.pt", "step-{n}-{every}.pt"])
+def test_saves_with_different_intervals_never_share_a_clock(seconds, name):
+    model = nn.Linear(1, 1)
+    written = [
+        (n, every)
+        for n in seconds(11)
+        for every in (2, 5)
+        if devshim.save({"model": model}, name.format(every=every, n=n), every=every)
+    ]
+    assert written == [(2, 2), (4, 2), (5, 5), (6, 2), (8, 2), (10, 2), (10, 5)]
+
+
+def test_one_state_that_goes_to_two_numbered_disks(seconds):
+    written = [(n, disk) for n in seconds(7) for disk in (1, 2) if devshim.save({}, f"disk{disk}/{n}.pt", every=3)]
+    assert written == list(itertools.product([3, 6], [1, 2]))
+
+
+def test_a_save_with_no_interval_does_not_hold_up_a_series(seconds):
+    written = [n for n in seconds(7) if devshim.save(n, f"{n}.pt", every=3) & devshim.save(n, f"{100 + n}.pt")]
+    assert written == [3, 6]

@@ -169,7 +169,7 @@ def test_views_that_interleave_or_agree_are_no_conflict(path):
 
 
 @pytest.mark.parametrize("key", ["optimizer", "scheduler", "loader", "generators"])
-def test_a_state_dict_in_place_of_its_object_warns(path, key):
+def test_a_state_dict_in_place_of_its_object_is_refused(path, key):
     optimizer = torch.optim.Adam(nn.Linear(1, 1).parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     live = {
@@ -178,16 +178,50 @@ def test_a_state_dict_in_place_of_its_object_warns(path, key):
         "loader": devshim.loader([1]),
         "generators": devshim.seed(0),
     }
-    with pytest.warns(devshim.DevshimWarning, match=rf"into\['o'\].*Pass the {key} itself") as caught:
+    with pytest.raises(devshim.CheckpointError, match=f"Pass the {key} itself"):
         round_trip({"o": live[key]}, {"o": live[key].state_dict()}, path)
-    assert len(caught) == 1
+    assert round_trip({"o": live[key]}, {"o": None}, path)["o"].keys() == live[key].state_dict().keys()
+
+
+def test_a_stream_that_is_saved_beside_its_loader(path):
+    class Counting(torch.utils.data.IterableDataset):
+        def __init__(self):
+            self.last = 0
+
+        def __iter__(self):
+            while self.last < 1000:
+                self.last += 1
+                yield self.last
+
+        def state_dict(self):
+            return {"last": self.last}
+
+        def load_state_dict(self, state):
+            self.last = state["last"]
+
+    def build():
+        stream = Counting()
+        return {"stream": stream, "batches": devshim.loader(torch.utils.data.DataLoader(stream, batch_size=100))}
+
+    state = build()
+    for batch in state["batches"]:
+        if batch[-1] == 300:
+            devshim.save(state, path)
+            break
+    with pytest.raises(devshim.CheckpointError, match=r"into\['stream'\] and its loader.*Keep just one"):
+        devshim.load(path, into=build())
+    batches = build()["batches"]
+    devshim.load(path, into={"batches": batches})
+    assert next(iter(batches))[0] == 301
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("compile_", [torch.jit.script, lambda module: torch.jit.trace(module, torch.ones(2, 2))])
-def test_torchscript_modules(path, compile_):
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_torchscript_modules(path, is_traced):
     def part():
-        return compile_(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
+        module = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+        return torch.jit.trace(module, torch.ones(2, 2)) if is_traced else torch.jit.script(module)
 
     saved, live = ({"outer": nn.Sequential(part()), "alone": part()} for _ in range(2))
     round_trip(saved, live, path)
@@ -228,7 +262,11 @@ def test_keys_that_torch_upgrades(path, wrap):
 @pytest.mark.parametrize(
     ("write", "words"),
     [
-        (lambda path: torch.jit.script(nn.Linear(1, 1)).save(str(path)), "TorchScript program.*torch.jit.load"),
+        pytest.param(
+            lambda path: torch.jit.script(nn.Linear(1, 1)).save(str(path)),
+            "TorchScript program.*torch.jit.load",
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript"),
+        ),
         (lambda path: torch.save({"a": 1}, path, pickle_protocol=4), "pickle protocol 4"),
         (lambda path: path.write_bytes(pickle.dumps({"a": 1}, 5)), "pickle protocol 5"),
         (lambda path: np.savez(path.with_suffix(".npz"), a=1) or path.with_suffix(".npz").rename(path), "NumPy"),

@@ -1,6 +1,8 @@
 """Checkpoints at URLs: on an S3 server that the test starts on loopback, and in fsspec's own file systems."""
 
+import errno
 import logging
+import sys
 from pathlib import Path
 
 import fsspec
@@ -112,3 +114,47 @@ def test_a_url_that_went_through_pathlib_is_refused(tmp_path, monkeypatch, path)
             call()
     assert not list(tmp_path.iterdir())
     assert devshim.save(1, Path("trial:/b.pt"))
+
+
+class ZonalBucket(MemoryFileSystem):
+    """As gcsfs on a zonal bucket: an upload empties its object first, a move is atomic, and a copy is impossible."""
+
+    protocol = ("gs", "gcs")
+    is_connection_lost = False
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return "/" + path.removeprefix("gs://").lstrip("/")
+
+    def put_file(self, local_path, remote_path):
+        self.pipe_file(remote_path, b"")
+        if self.is_connection_lost:
+            fail()
+        self.pipe_file(remote_path, Path(local_path).read_bytes())
+
+    def mv_file(self, source, target):
+        self.store[target] = self.store.pop(source)
+
+    cp_file = makedirs = fail
+
+
+def test_a_broken_upload_to_a_zonal_bucket_harms_nothing(monkeypatch):
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "gs", ZonalBucket)
+    devshim.save(1, "gs://zonal/run[1].pt")
+    assert fsspec.filesystem("gs").find("zonal") == ["/zonal/run[1].pt"]
+    monkeypatch.setattr(ZonalBucket, "is_connection_lost", True)
+    with pytest.raises(devshim.CheckpointError, match="earlier file there is whole"):
+        devshim.save(2, "gs://zonal/run[1].pt")
+    assert devshim.load("gs://zonal/run[1].pt") == 1
+
+
+def test_a_full_local_disk_is_not_blamed_on_credentials(monkeypatch):
+    def run_out_of_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    devshim.save(1, "memory://full/x.pt")
+    monkeypatch.setattr(MemoryFileSystem, "get_file", run_out_of_space)
+    monkeypatch.setattr("torch.save", run_out_of_space)
+    for call in (lambda: devshim.load("memory://full/x.pt"), lambda: devshim.save(2, "memory://full/x.pt")):
+        with pytest.raises(devshim.CheckpointError, match="set TMPDIR"):
+            call()
