@@ -1,6 +1,6 @@
 """Checks that a script gives the same answer on several ranks, on each backend, and after a resume.
 
-It runs the script several times, for a few steps each, side effects included.
+It runs the script several times, for a few steps each. What the runs write to files is discarded.
 """
 
 import argparse
@@ -28,8 +28,6 @@ def main(arguments: list[str]) -> int:
     add_script_arguments(parser)
     options = parser.parse_args(arguments)
     script = find_script(parser, options)
-    # An exception may be of a class from a module next to the script, which this process must then import.
-    sys.path.append(script.import_folder)
     try:
         report = verify(
             run_script,

@@ -1,5 +1,6 @@
-"""`verify`: checks its arguments, and gives the procedure a temporary folder."""
+"""`verify`: checks its arguments, and gives the procedure a sandbox."""
 
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,10 +12,12 @@ from ..._launch.spawn import check_function_and_args
 from ..._runtime import current_context
 from ..._utils.arguments import check_int, check_seconds
 from ..._utils.errors import DevshimError
+from ..._utils.platforms import refuse_windows
 from .plan import RunPlan
 from .procedure import Procedure
-from .report import Verification
+from .report import Verification, with_relative_paths
 from .runs import Runner
+from .sandbox import Sandbox
 
 
 def verify(
@@ -29,9 +32,10 @@ def verify(
 ) -> Verification:
     """Check that a training function gives the same answer on several ranks, on each backend, and after a resume.
 
-    It runs `fn(rank, *args)` several times, side effects included: on one CPU rank, then on several ranks and on each
-    other backend, and then from its own checkpoints. Each run ends after `steps` steps, and long passes over a loader
-    are cut short. `save` and `load` use a temporary folder. It shows its progress on stderr, and prints the report.
+    It runs `fn(rank, *args)` several times: on one CPU rank, then on several ranks and on each other backend, and then
+    from its own checkpoints. Each run ends after `steps` steps, and long passes over a loader are cut short. What a run
+    writes to files is discarded, but its calls over a network do happen. It shows its progress on stderr, and prints
+    the report.
 
     Args:
         fn: The function, as for `spawn`.
@@ -48,6 +52,7 @@ def verify(
 
     Raises:
         BackendError: One of `backends` can't run here.
+        DevshimError: This system can't keep the runs away from your files.
 
     Example:
         >>> def train(rank):
@@ -58,6 +63,7 @@ def verify(
         >>> report = devshim.verify(train, backends=["cpu"])  # doctest: +SKIP
         devshim verify: 1 finding
     """
+    refuse_windows("verify()")
     check_function_and_args(fn, args)
     plan = RunPlan(steps=check_int(steps, "steps", 1), sharded=sharded)
     if not isinstance(sharded, bool):
@@ -76,7 +82,11 @@ def verify(
         )
     with Job(fn, args):  # What can't be pickled is the caller's mistake, and no finding.
         pass
-    with tempfile.TemporaryDirectory(prefix="devshim-verify-") as folder:
-        report = Procedure(Runner(fn, args, Path(folder)), plan, timeout).verify(nprocs, other_backends)
+    # The ranks' sockets go into this folder, and macOS's usual one leaves no room for their names.
+    with tempfile.TemporaryDirectory(prefix="devshim-", dir="/tmp" if sys.platform == "darwin" else None) as folder:
+        sandbox = Sandbox.choose(Path(folder))
+        report = Procedure(Runner(fn, args, sandbox), plan, timeout).verify(nprocs, other_backends)
+    for sentences in (report.findings, report.compared, report.not_compared, report.notes):
+        sentences[:] = [with_relative_paths(sandbox.with_users_paths(sentence)) for sentence in sentences]
     print(report, flush=True)
     return report

@@ -107,24 +107,22 @@ class Save(NamedTuple):
     is_timed: bool  # It is a `save(every=)` that was told not to write.
 
 
-class NewName(NamedTuple):
-    """The program has copied, linked or renamed a checkpoint."""
+class SavedFile(NamedTuple):
+    checksum: bytes | None
+    num_updates: int  # How many had been made when it was written.
 
-    path: str
 
-
-class CheckpointsCopied(NamedTuple):
+class FilesCopied(NamedTuple):
     save_point: int
     folder: Path
-    updates_at_save: dict[str, int]  # For each path, the number of updates when it was last written.
+    saved: dict[str, SavedFile]  # The last checkpoint that was written to each path.
 
 
 class Load(NamedTuple):
     step: int
     line: str
     path: str
-    was_found: bool
-    user_has_file: bool
+    checksum: bytes | None  # None if there is no such file.
 
 
 class Warned(NamedTuple):

@@ -24,7 +24,7 @@ class SavePoint(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class RunPlan:
-    """One run. Checkpoint paths here are keys, as `watch.stand_ins.path_key` makes them."""
+    """One run. A checkpoint's path here is the user's: a URL, or an absolute path outside the sandbox."""
 
     role: Role = Role.REFERENCE
     backend: str = "cpu"
@@ -45,7 +45,7 @@ class RunPlan:
     updates_by_hand: bool = False
     constant_draws: dict[str, float] = dataclasses.field(default_factory=dict)  # By the draw's site.
 
-    checkpoint_paths: frozenset[str] = frozenset()  # The user's files of these names are hidden from the start.
-    input_paths: frozenset[str] = frozenset()  # The program can't run without these, so it gets copies.
-    save_points: tuple[SavePoint, ...] = ()  # The checkpoints are copied after each of these.
+    hidden_paths: frozenset[str] = frozenset()  # The user's checkpoints, which the program doesn't get.
+    input_paths: frozenset[str] = frozenset()  # The program can't run without these, so it gets them.
+    save_points: tuple[SavePoint, ...] = ()  # The files that the run has written are copied after each of these.
     restart_from: Path | None = None  # Such a copy.

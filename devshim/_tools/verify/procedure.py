@@ -15,7 +15,7 @@ from typing import Any
 from ..._backends import get_backend
 from ..._utils.text import counted
 from . import events
-from .events import CheckpointsCopied, Draws, Load, Warned
+from .events import Draws, FilesCopied, Load, Warned
 from .plan import Role, RunPlan
 from .printed import compare_printed, count_compared_numbers
 from .reference import make_reference
@@ -281,7 +281,7 @@ class Procedure:
             self._report_failure(unbroken)
         elif nprocs > 1:
             add_once(self._report.compared, f"The {unbroken.where} with each other, with their own random numbers.")
-        copies = {copy.save_point: copy for copy in unbroken.main.all(CheckpointsCopied)}
+        copies = {copy.save_point: copy for copy in unbroken.main.all(FilesCopied)}
         paths_never_loaded = set()
         for index, restart in enumerate(restarts):
             if index not in copies or sentence or unbroken.failure:
@@ -290,17 +290,18 @@ class Procedure:
                 paths_never_loaded.add(restart.path)
                 self._skip(f"Resuming from {restart.path}: started again, the program doesn't devshim.load that file.")
 
-    def _resume(self, restart: Restart, copy: CheckpointsCopied, unbroken: Run, natural: dict[str, Any]) -> bool:
+    def _resume(self, restart: Restart, copy: FilesCopied, unbroken: Run, natural: dict[str, Any]) -> bool:
         """Restart the program from one copy of its checkpoints. Return whether it loaded any of them."""
         # One more update than is due shows whether a program that should end does.
-        num_left = len(unbroken.main.updates) - min(copy.updates_at_save.values()) + 1
+        num_left = len(unbroken.main.updates) - min(file.num_updates for file in copy.saved.values()) + 1
         limits = {"restart_from": copy.folder, "max_optimizer_calls": num_left, "steps": num_left}
         resumed = self._run(f"resuming {restart.moment}".strip(), **natural, **limits)
-        loaded = [load.path for load in resumed.main.all(Load) if load.step == 0 and load.path in copy.updates_at_save]
+        checksums = {load.checksum for load in resumed.main.all(Load) if load.step == 0 and load.checksum}
+        loaded = [file for file in copy.saved.values() if file.checksum in checksums]
         if not loaded and not resumed.failure:
             return False
         self._collect_warnings(resumed)
-        num_saved = max(copy.updates_at_save[path] for path in loaded or [restart.path] if path in copy.updates_at_save)
+        num_saved = max(file.num_updates for file in loaded or copy.saved.values())
         cause = compare_resumed(resumed, unbroken, num_saved)
         if cause and not resumed.failure and not self._repeats_itself(unbroken, natural):
             self._skip("Resuming: two unbroken runs already differ. Seed every generator that the program uses.")
@@ -332,7 +333,8 @@ class Procedure:
                 f"The batch size is each rank's, so one rank was given batches {plan.own_batch_factor} times as large. "
                 "The program's answer depends on the number of ranks."
             )
-        notes += [f"The program can't start without {path}, so it loaded a copy." for path in sorted(plan.input_paths)]
+        inputs = sorted(plan.input_paths.intersection(load.path for load in trace.all(Load)))
+        notes += [f"The program can't start without {path}, so each run loaded it." for path in inputs]
         for note in notes:
             add_once(self._report.notes, note)
         for site in plan.constant_draws:

@@ -4,7 +4,8 @@ import dataclasses
 import math
 from typing import Any
 
-from .events import BACKWARD, CUT_PASS, LOADER, SHARDED_SPAWN, SPAWN, Load, NewName, Save
+from .events import BACKWARD, CUT_PASS, LOADER, SHARDED_SPAWN, SPAWN
+from .hiding import plan_retry_with_other_files
 from .plan import RunPlan
 from .runs import Run, Runner
 
@@ -17,7 +18,7 @@ _LONGER_PASSES = (32, 256)
 def make_reference(runner: Runner, plan: RunPlan) -> Run:
     def attempt(plan: RunPlan, purpose: str, **changes: Any) -> Run:
         run = runner.run(dataclasses.replace(plan, **changes), purpose)
-        while run.failure and (retry := _plan_retry_after_failure(run)):
+        while retry := plan_retry_with_other_files(run) or _plan_retry_with_whole_passes(run):
             run = runner.run(*retry)
         return run
 
@@ -34,12 +35,10 @@ def make_reference(runner: Runner, plan: RunPlan) -> Run:
         if length != run.plan.steps_per_pass and (_was_cut(run) or length < run.plan.steps_per_pass):
             run = attempt(run.plan, f"the reference, with passes of {length} batches", steps_per_pass=length)
 
-    saved_paths = {save.path for save in run.main.all(Save)} | {name.path for name in run.main.all(NewName)}
     run.plan = dataclasses.replace(
         run.plan,
         calls_spawn=run.main.line_of(SPAWN) is not None,
         sharded=run.plan.sharded or run.main.line_of(SHARDED_SPAWN) is not None,
-        checkpoint_paths=(run.plan.checkpoint_paths | saved_paths) - run.plan.input_paths,
     )
     return run
 
@@ -63,18 +62,8 @@ def _choose_pass_length(run: Run, steps_per_pass: int) -> int:
     return math.ceil(length / max(windows)) * max(windows)
 
 
-def _plan_retry_after_failure(run: Run) -> tuple[RunPlan, str] | None:
-    """Return a plan without what may have caused the failure and its purpose, or None if the fault is the program's."""
-    plan = run.plan
-    loads = run.main.all(Load)
-    if loads and not loads[-1].was_found and loads[-1].user_has_file and "FileNotFoundError" in str(run.failure):
-        path = loads[-1].path
-        if path not in plan.checkpoint_paths:  # The program may have seen the user's file, and so tried to resume.
-            return dataclasses.replace(plan, checkpoint_paths=plan.checkpoint_paths | {path}), f"hiding {path}"
-        if path not in plan.input_paths:
-            return dataclasses.replace(plan, input_paths=plan.input_paths | {path}), f"with a copy of {path}"
-    elif hidden := plan.checkpoint_paths - plan.input_paths:  # It may look for its data by listing a folder.
-        return dataclasses.replace(plan, input_paths=plan.input_paths | hidden), f"with a copy of {min(hidden)}"
-    if plan.seeds_each_sample and not run.has_hung and run.main.line_of(LOADER):
-        return dataclasses.replace(plan, steps_per_pass=None, seeds_each_sample=False), "with whole passes"
+def _plan_retry_with_whole_passes(run: Run) -> tuple[RunPlan, str] | None:
+    """Return a plan and its purpose, if the run may have failed because its passes were cut."""
+    if run.failure and run.plan.seeds_each_sample and not run.has_hung and run.main.line_of(LOADER):
+        return dataclasses.replace(run.plan, steps_per_pass=None, seeds_each_sample=False), "with whole passes"
     return None

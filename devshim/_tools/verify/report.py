@@ -45,12 +45,14 @@ class Verification:
 
 
 def add_once(sentences: list[str], sentence: str) -> None:
-    """Add a sentence, with the files in the current folder named as the user would type them."""
-    folder = os.path.join(os.getcwd(), "")
-    if folder != os.sep:
-        sentence = sentence.replace(f" {folder}", " ").replace(f"({folder}", "(")
     if sentence not in sentences:
         sentences.append(sentence)
+
+
+def with_relative_paths(sentence: str) -> str:
+    """Name the files in the current folder as the user would type them."""
+    folder = os.path.join(os.getcwd(), "")
+    return sentence if folder == os.sep else sentence.replace(f" {folder}", " ").replace(f"({folder}", "(")
 
 
 def percent(fraction: float) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import io
 import itertools
-import shutil
 import sys
 import time
 import traceback
@@ -14,13 +13,14 @@ from typing import Any
 
 import torch
 
-from ..._launch import spawn
+from ..._launch.spawn import launch
 from ..._runtime.control import DEFAULT_TIMEOUT
 from ..._utils.errors import RankTimeout
 from ..._utils.frames import is_user_file
 from ..._utils.text import counted, format_ranks
 from .events import STUCK, Trace, output_file
 from .plan import RunPlan
+from .sandbox import Sandbox
 from .watch import watch_program
 
 _OUTPUT_LINES_SHOWN = 3
@@ -47,12 +47,12 @@ def describe_world(plan: RunPlan) -> str:
 
 
 class Runner:
-    """Runs `fn(rank, *args)`. Each run gets a new folder inside `folder`."""
+    """Runs `fn(rank, *args)`. Each run records in a new folder inside the sandbox's scratch folder."""
 
-    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], folder: Path) -> None:
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], sandbox: Sandbox) -> None:
         self._fn = fn
         self._args = args
-        self._folder = folder
+        self._sandbox = sandbox
         self._numbers = itertools.count(1)
 
     def run(self, plan: RunPlan, purpose: str) -> Run:
@@ -60,13 +60,10 @@ class Runner:
         print(f"devshim verify: run {number}, on {describe_world(plan)}: {purpose} ...", end="", file=sys.stderr)
         sys.stderr.flush()
         started_at = time.monotonic()
-        plan = dataclasses.replace(plan, folder=self._folder / str(number))
-        if plan.restart_from is None:
-            (plan.folder / "checkpoints").mkdir(parents=True)
-        else:
-            shutil.copytree(plan.restart_from, plan.folder / "checkpoints")
+        plan = dataclasses.replace(plan, folder=self._sandbox.scratch / str(number))
+        plan.folder.mkdir()
         try:
-            run = _read_run(plan, self._launch(plan))
+            run = _read_run(plan, self._launch(plan), self._sandbox)
         except BaseException:
             print(file=sys.stderr)
             raise
@@ -75,27 +72,30 @@ class Runner:
         return run
 
     def _launch(self, plan: RunPlan) -> BaseException | None:
-        # This drops what a launch prints before the ranks are watched: its start-up line, and gloo's.
+        # This drops what a launch prints before the ranks are watched, such as its start-up line.
         quiet_stdout = contextlib.redirect_stdout(io.StringIO())
         quiet_stderr = contextlib.redirect_stderr(io.StringIO())
+        hidden = frozenset(map(Path, plan.hidden_paths))
+        sandbox = dataclasses.replace(self._sandbox, hidden=hidden, restored=plan.restart_from)
         # Every run starts from the same seed, and the caller's generator stays as it is.
-        with torch.random.fork_rng(devices=[]), quiet_stdout, quiet_stderr:
+        with sandbox.fresh_files(), torch.random.fork_rng(devices=[]), quiet_stdout, quiet_stderr:
             torch.default_generator.manual_seed(0)
             try:
-                spawn(
+                launch(
                     watch_program,
-                    (plan, self._fn, self._args),
+                    (plan, sandbox, self._fn, self._args),
                     nprocs=plan.nprocs,
                     backend=plan.backend,
                     timeout=plan.seconds_without_progress or DEFAULT_TIMEOUT,
                     sharded=plan.sharded,
+                    sandbox=sandbox,
                 )
             except (Exception, SystemExit) as error:
                 return error
         return None
 
 
-def _read_run(plan: RunPlan, error: BaseException | None) -> Run:
+def _read_run(plan: RunPlan, error: BaseException | None, sandbox: Sandbox) -> Run:
     traces = [Trace.read(plan.folder, rank) for rank in range(plan.nprocs)]
     if not output_file(plan.folder, 1).exists():  # Under SPMD, one process drives all devices.
         del traces[1:]
@@ -114,7 +114,7 @@ def _read_run(plan: RunPlan, error: BaseException | None) -> Run:
     if isinstance(error, RankTimeout):
         # The last line advises a timeout that is not the user's.
         return Run(plan, traces, "hangs: " + str(error).rpartition("\n")[0], has_hung=True)
-    return Run(plan, traces, _describe_error(plan, error))
+    return Run(plan, traces, "\n".join(filter(None, [_describe_error(plan, error), sandbox.explain_refusal(error)])))
 
 
 def _describe_error(plan: RunPlan, error: BaseException) -> str:

@@ -55,19 +55,16 @@ def verify(tmp_path, monkeypatch, capsys):
     return verify
 
 
-def test_a_script_that_spawns_runs_its_top_level_once_and_on_the_ranks_of_verify(verify, tmp_path):
+def test_a_script_that_spawns_runs_its_top_level_once_and_on_the_ranks_of_verify(verify):
     script = """
-        with open("runs.txt", "a") as file:
-            file.write(sys.argv[1])
-        with tempfile.TemporaryDirectory() as folder:
-            losses = devshim.spawn(train, (torch.randn(40, 4), f"{folder}/run.pt"), nprocs=8, backend="tpu")
+        open(f"{sys.argv[1]}-{os.getppid()}", "x").close()  # A second rank of this run would fail here.
+        losses = devshim.spawn(train, (torch.randn(40, 4), "run.pt"), nprocs=8, backend="tpu")
         print("mean loss", sum(losses) / len(losses))
     """
-    exit_code, report, progress = verify(script, arguments=["x"])
+    exit_code, report, _ = verify(script, arguments=["x"])
     assert exit_code == 1
     assert re.search(r"1 finding\n.*\(train.py:\d+\): the program prints .* \"mean loss", report, re.DOTALL)
     assert "Resuming from the save at an epoch's end" in report
-    assert len((tmp_path / "runs.txt").read_text()) == len(re.findall(r"run \d+, on", progress))
 
 
 def test_the_users_checkpoint_is_neither_changed_nor_resumed_from(verify, tmp_path):
@@ -148,7 +145,7 @@ def test_a_script_sends_such_functions_to_the_ranks_that_it_spawns(verify, tmp_p
     assert (tmp_path / "run.pt").read_text() == "Loading this would fail."
 
 
-def test_a_file_that_the_script_needs_is_copied(verify, tmp_path):
+def test_a_file_that_the_script_needs_is_not_hidden(verify, tmp_path):
     devshim.save({"x": torch.randn(40, 4)}, tmp_path / "data.pt")
     exit_code, report, _ = verify('train(0, devshim.load("data.pt")["x"], "run.pt")', "--nprocs", "1")
     assert exit_code == 0, report

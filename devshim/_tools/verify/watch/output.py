@@ -31,7 +31,7 @@ class OutputWatcher:
         os.dup2(log, 1)
         os.dup2(log, 2)
         os.environ["PYTHONBREAKPOINT"] = "0"
-        logging.root.handlers.clear()  # They lead to the caller.
+        logging.root.handlers.clear()  # They lead to the caller, and would make `basicConfig` do nothing.
         self._watch_warnings()
         if journal.context.rank == 0:
             sys.stdout = _WatchedStream(sys.stdout, self._record)

@@ -22,6 +22,7 @@ from ...._utils import compat
 from ...._utils.frames import is_user_file
 from ..events import SHARDED_SPAWN, SPAWN, STUCK, Ended
 from ..plan import Role, RunPlan
+from ..sandbox import Sandbox
 from .data import DataWatcher
 from .draws import DrawSteering
 from .early_stops import watch_early_stops
@@ -37,11 +38,11 @@ from .updates import UpdateWatcher
 _SPAWN_CALL = Call("the program's own spawn()")
 
 
-def watch_program(rank: int, plan: RunPlan, fn: Callable[..., Any], args: Sequence[Any]) -> None:
+def watch_program(rank: int, plan: RunPlan, sandbox: Sandbox, fn: Callable[..., Any], args: Sequence[Any]) -> None:
     journal = Journal(plan, current_context())
     tape = None if journal.is_natural else Tape(journal)
     draws = DrawSteering(journal, tape)
-    checkpoints = CheckpointWatcher(journal)
+    checkpoints = CheckpointWatcher(journal, sandbox)
     updates = UpdateWatcher(journal, draws, checkpoints)
     for watcher in (OutputWatcher(journal), DataWatcher(journal, draws, updates.note_batch), checkpoints, updates):
         watcher.install()
