@@ -2,7 +2,6 @@
 
 import builtins
 import importlib.util
-import multiprocessing
 import os
 import sys
 import threading
@@ -10,6 +9,8 @@ import types
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any, NamedTuple
+
+from .._utils import compat
 
 
 class ScriptExit(SystemExit):
@@ -103,4 +104,4 @@ def _become_main(main: types.ModuleType, script: Script) -> None:
         sys.argv = [script.target, *script.arguments]
         if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
             sys.path[0] = script.import_folder
-        multiprocessing.set_start_method(None, force=True)  # The script may choose one, which works only once.
+        compat.make_start_method_the_default()  # The script may choose another, which works only once.

@@ -50,6 +50,13 @@ def set_multiprocessing_folder(folder: str) -> None:
     multiprocessing.current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]
 
 
+def make_start_method_the_default() -> None:
+    """Keep multiprocessing's start method until `set_start_method` is called. Python 3.14's default doesn't fork."""
+    context: Any = multiprocessing.context._default_context
+    context._default_context = multiprocessing.get_context()
+    multiprocessing.set_start_method(None, force=True)
+
+
 def caller_frame() -> types.FrameType:
     """Return the frame that called this function's caller. `inspect.currentframe` is several times slower."""
     return sys._getframe(1).f_back or sys._getframe(1)

@@ -69,7 +69,7 @@ def test_a_ranks_exception_arrives_with_one_short_traceback(failure, capsys, who
 
     error = failure(RuntimeError, work)
     text = "".join(traceback.format_exception(error))
-    assert type(error) is RuntimeError and str(error).startswith("mat1 and mat2 shapes")
+    assert type(error) is RuntimeError and "mat1 and mat2 shapes" in str(error).splitlines()[0]
     assert text.count("Traceback") == 1 and len(text.splitlines()) <= 30
     assert ("on rank 1" if who == "one" else "on rank ") in text
     assert '"{}", line {}'.format(*line_of("raises").split(":")) in text

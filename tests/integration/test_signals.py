@@ -154,7 +154,8 @@ def test_background_work_is_waited_for_and_its_error_raised():
 
 PROGRAM = """
     import itertools, time, torch, devshim
-    batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=2, persistent_workers=True))
+    options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
+    batches = iter(torch.utils.data.DataLoader(range(10**6), **options))
     for step in itertools.count():
         next(batches)
         devshim.save({"step": step}, "run.pt", every=1000, on_signal=True)

@@ -273,7 +273,7 @@ def test_ranks_that_need_torchruns_variables_have_them_before_torch_is_imported(
             return {f"RANK={rank}", f"LOCAL_RANK={rank}", "WORLD_SIZE=2"} <= set(at_start.read().split("\0"))
 
     monkeypatch.setattr(
-        eager.EagerBackend, "plan_launch", lambda *_: _backends.LaunchPlan(2, needs_torchrun_variables=True)
+        eager.EagerBackend, "plan_launch", lambda *_: _backends.LaunchPlan(2, needs_new_interpreters=True)
     )
     assert devshim.spawn(work, backend="cpu") == [True, True]
 

@@ -51,5 +51,5 @@ def test_one_rank_works_and_more_are_refused(tmp_path):
     result = python(script(tmp_path, AS_ON_WINDOWS), cwd=tmp_path / "work", env={"DEVSHIM_BACKEND": "cpu"})
     assert result.returncode == 0, result.stderr
     trained, *refusals = result.stdout.splitlines()
-    assert trained == "-2.0 3 ['run.pt']"
+    assert trained == "-2.0 3.0 ['run.pt']"
     assert len(refusals) == 3 and all("On Windows, devshim runs as one rank" in line for line in refusals)

@@ -271,7 +271,8 @@ def test_an_expanded_tensor_is_refused_before_anything_changes(tmp_path):
 
 def test_a_tool_steers_where_and_when_it_saves(tmp_path, monkeypatch):
     answers, written = iter([False, True]), []
-    monkeypatch.setattr(TOOL_HOOKS, "redirect_path", lambda path: str(tmp_path / path))
+    for hook in ("redirect_save", "redirect_load"):
+        monkeypatch.setattr(TOOL_HOOKS, hook, lambda path: str(tmp_path / path))
     monkeypatch.setattr(TOOL_HOOKS, "is_save_due", lambda _: next(answers))
     monkeypatch.setattr(TOOL_HOOKS, "after_save", written.append)
     assert [devshim.save(step, "steered.pt", every=600) for step in (1, 2)] == [False, True]

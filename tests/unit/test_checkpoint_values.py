@@ -212,7 +212,7 @@ def test_a_stream_that_is_saved_beside_its_loader(path):
         devshim.load(path, into=build())
     batches = build()["batches"]
     devshim.load(path, into={"batches": batches})
-    assert next(iter(batches))[0] == 301
+    assert torch.cat(list(batches)).tolist() == list(range(301, 1001))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
@@ -362,8 +362,8 @@ def test_per_rank_refuses_what_it_could_not_restore():
 def test_the_files_contents_are_freed_when_load_returns(path, monkeypatch):
     read, references = storage.read, []
 
-    def watched_read(path):
-        loaded = read(path)
+    def watched_read(*paths):
+        loaded = read(*paths)
         references.append(weakref.ref(loaded.contents["model"]["weight"]))
         return loaded
 

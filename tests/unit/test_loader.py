@@ -75,9 +75,9 @@ def test_steps_on_an_iterator_goes_on_until_it_runs_out():
         samples(batches)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "multiprocessing_context": "fork"}])
 def test_the_loop_may_catch_a_datasets_error_and_go_on(workers):
-    data = DataLoader(range(3), collate_fn=lambda indices: 1 // (indices[0] - 1), num_workers=workers)
+    data = DataLoader(range(3), collate_fn=lambda indices: 1 // (indices[0] - 1), **workers)
     iterator = iter(devshim.loader(data))
     assert next(iterator) == -1
     with pytest.raises(ZeroDivisionError):

@@ -26,6 +26,8 @@ _MS_REC = 0x4000
 _MS_PRIVATE = 0x40000
 _LOCKED_FLAGS = 0xE  # nosuid, nodev and noexec, which a user namespace may not take away.
 
+_ALL_USERS = ["0", "0", "4294967295"]  # The map of ids outside any user namespace.
+
 _ROOT = Path("/")
 _KERNEL_FOLDERS = (Path("/dev"), Path("/proc"), Path("/sys"))
 
@@ -53,10 +55,10 @@ def enter(changes: Path, scratch: Path, working_folder: Path, hidden: Collection
 
 
 def _unshare() -> bool:
-    """Enter a new mount namespace. Return whether that was allowed without a user namespace."""
+    """Enter a new mount namespace. Return whether this is the machine's own root, and not a container's."""
     with contextlib.suppress(PermissionError):
         libc.call("unshare", _CLONE_NEWNS)
-        return True
+        return Path("/proc/self/uid_map").read_text().split() == _ALL_USERS
     user, group = os.geteuid(), os.getegid()
     libc.call("unshare", _CLONE_NEWUSER | _CLONE_NEWNS)
     Path("/proc/self/setgroups").write_text("deny")
