@@ -42,7 +42,7 @@ CONFIGURATION = """
 
 # The first run goes on until it is stopped. The second finishes two steps later.
 TRAINS = """
-    import os, pathlib, time, torch, devshim
+    import os, pathlib, signal, time, torch, devshim
 
     model = devshim.replicate(torch.nn.Linear(1, 1, bias=False))
     torch.nn.init.zeros_(model.weight)
@@ -57,7 +57,10 @@ TRAINS = """
         state["step"] += 1
         devshim.save(state, "run.pt", every=3600, on_signal=True)
         pathlib.Path("training").touch()
-        if devshim.rank() == 1 and os.path.exists("crash"):
+        if devshim.broadcast(os.path.exists("crash")):
+            # As before the first save. Slurm ends the busy rank with SIGTERM, and srun then exits with 143.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep([100, 1][devshim.rank()])
             raise ValueError("a fault of the program")
         time.sleep(0.2)
     devshim.save(state | {"first_step": first_step}, "final.pt")
