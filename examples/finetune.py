@@ -47,8 +47,7 @@ def train(rank, lines, options):
                 logits = model(batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False).logits
             targets = batch["labels"][:, 1:].flatten()
             loss = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), targets, ignore_index=IGNORED)
-            # The loss is a mean over tokens, and the ranks hold different numbers of them.
-            devshim.backward(loss, weight=(targets != IGNORED).sum())
+            devshim.backward(loss)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             devshim.mark_step()

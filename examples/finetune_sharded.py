@@ -61,7 +61,7 @@ def train(rank, lines, options):
             num_tokens = (targets != IGNORED).sum()
             # The padding is on the right, where no real token can attend to it, so the model needs no mask.
             loss = F.cross_entropy(model(ids).logits[:, :-1].flatten(0, 1), targets, ignore_index=IGNORED)
-            devshim.backward(loss, weight=num_tokens)
+            devshim.backward(loss)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             mean_loss = devshim.reduce(loss, weight=num_tokens)

@@ -33,6 +33,7 @@ class EagerBackend:
             raise BackendUnavailable(f"{_explain_missing(name)}, or use 'cpu'.")
         self.name = name
         self.widest_float = torch.float32 if name in ("mps", "tpu") else torch.float64
+        self.has_sync_batch_norm_kernels = name == "cuda"
         self._is_accelerator = name != "cpu"
         self._copy_streams: dict[torch.device, torch.Stream] = {}
 

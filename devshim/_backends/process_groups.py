@@ -5,7 +5,7 @@ import datetime
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import psutil
@@ -17,6 +17,8 @@ from .._utils.errors import BackendError
 from . import through_cpu
 from .protocol import LOOPBACK_ADDRESS, RendezvousInfo
 
+# Up to this size, gloo gathers in a third of the time that its all-reduce takes.
+_MAX_GATHERED_BYTES = 1 << 20
 # Connecting takes a moment even when every rank is on time, and a timedelta has a largest value.
 _MIN_TIMEOUT_SECONDS = 30.0
 _MAX_TIMEOUT_SECONDS = 1e8
@@ -121,7 +123,21 @@ class ProcessGroupCommunicator:
         return flat
 
     def start_sum(self, flat: torch.Tensor) -> Callable[[], object]:
-        return self._start("allreduce", [flat], dist.AllreduceOptions())
+        if not flat.is_cpu or flat.nbytes * self._world_size > _MAX_GATHERED_BYTES:
+            return self._start("allreduce", [flat], dist.AllreduceOptions())
+        rows = flat.new_empty(self._world_size, len(flat))
+        wait = self._start("allgather", [list(rows)], [flat])
+
+        def wait_and_sum() -> None:
+            wait()
+            torch.sum(rows, 0, out=flat)
+
+        return wait_and_sum
+
+    def sum_all(self, flats: Sequence[torch.Tensor], in_graph: bool = False) -> list[torch.Tensor]:
+        for wait in [self.start_sum(flat) for flat in flats]:
+            wait()
+        return list(flats)
 
     def all_gather(self, flat: torch.Tensor) -> torch.Tensor:
         data = _as_bytes(flat)

@@ -91,6 +91,9 @@ class Communicator(Protocol):
     def start_sum(self, flat: torch.Tensor) -> Callable[[], object]:
         """Start an all-reduce that sums in place. Return a function that waits for it."""
 
+    def sum_all(self, flats: Sequence[torch.Tensor], in_graph: bool = False) -> list[torch.Tensor]:
+        """Sum several tensors. With `in_graph`, all ranks record the same operators, so a lazy device may go on."""
+
     def all_gather(self, flat: torch.Tensor) -> torch.Tensor:
         """Return a matrix with one row for each rank."""
 
@@ -104,6 +107,7 @@ class Backend(Protocol):
     name: str
     is_lazy: bool  # Operators are only recorded, and run when the step ends.
     widest_float: torch.dtype
+    has_sync_batch_norm_kernels: bool  # Those that torch's `SyncBatchNorm` is built from.
 
     def label(self) -> str:
         """Describe what is really used, for the line that `spawn` prints."""

@@ -74,6 +74,7 @@ class XlaBackend:
 
     name = "xla"
     is_lazy = True
+    has_sync_batch_norm_kernels = False
     # A runtime that devshim started is no sign that the calling program wants XLA.
     started_by_devshim = False
 

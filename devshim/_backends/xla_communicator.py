@@ -5,13 +5,14 @@ all-reduce. On the CPU platform it is the all-gather, because the all-reduce dea
 compile the same graph, one at a time.
 
 Every collective is a graph of its own. The step ends before it, since ranks with unequal batches would otherwise
-compile different programs around it, and after it, so that any rank may read the result without the others.
+compile different programs around it, and after it, so that any rank may read the result without the others. Only on a
+TPU, and only if the ranks' shares are equal, may a sum in the middle of a step stay in its graph.
 """
 
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -61,6 +62,16 @@ class XlaCommunicator:
 
     def start_sum(self, flat: torch.Tensor) -> Callable[[], object]:
         return lambda: flat.copy_(self.all_reduce(flat, "sum"))
+
+    def sum_all(self, flats: Sequence[torch.Tensor], in_graph: bool = False) -> list[torch.Tensor]:
+        if self._on_cpu_platform:
+            return [self.all_reduce(flat, "sum") for flat in flats]
+        if not in_graph:
+            self._end_step()
+        sums: list[torch.Tensor] = self._xm.all_reduce("sum", list(flats), groups=self._replica_groups, pin_layout=True)
+        if not in_graph:
+            self._end_step()
+        return sums
 
     def all_gather(self, flat: torch.Tensor) -> torch.Tensor:
         if not self._on_cpu_platform:

@@ -35,8 +35,8 @@ _HINTS = (
         "Expected more than 1 value per channel when training",
         _has_several_ranks,
         "Each batch is split over the ranks, and this rank's share has one sample, too few for batch normalisation. "
-        "Use devshim.replicate(model, sync_batchnorm=True), or give the DataLoader drop_last=True and a batch_size "
-        "of at least 2 for each rank.",
+        "Pass the model to devshim.replicate() without sync_batchnorm=False, or give the DataLoader drop_last=True "
+        "and a batch_size of at least 2 for each rank.",
     ),
     _Hint(
         "trying to initialize the default process group twice",

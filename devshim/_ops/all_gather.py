@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._runtime import Call, RankContext
+from .._runtime.current_batch import current_batches
 from .._utils.tensors import as_pickle_buffer, tensor_from_buffer
 from . import staging
 from .all_reduce import all_reduce_tensors
@@ -46,7 +47,7 @@ def all_gather_tensors(
             flat = torch.cat([tensor_from_buffer(buffer, staged[index].dtype) for buffer in buffers])
             results[index] = flat.view(sum(tensor_lengths), *staged[index].shape[1:])
 
-    for group in group_indices([staged[index].dtype for index in not_inline]):
+    for group in group_indices([(staged[index].dtype, staged[index].is_cpu) for index in not_inline]):
         indices = [not_inline[position] for position in group]
         gathered = _all_gather_padded(context, [staged[i] for i in indices], [lengths[i] for i in indices])
         for index, tensor in zip(indices, gathered):
@@ -67,10 +68,13 @@ def _all_gather_padded(
         [length * row_size for length, row_size in zip(rank_lengths, row_sizes)] for rank_lengths in zip(*lengths)
     ]
     padded_size = max(map(sum, sizes_by_rank))
-    pieces = [tensor.reshape(-1).to(context.comm_device) for tensor in tensors]
+    device = staging.travel_device(context, tensors[0].is_cpu)
+    pieces = [tensor.reshape(-1).to(device) for tensor in tensors]
     padding = pieces[0].new_zeros(padded_size - sum(sizes_by_rank[context.rank]))
     flat = torch.cat([*pieces, padding])
-    flat_by_rank = context.communicator.all_gather(flat) if padded_size else flat.view(context.world_size, 0)
+    flat_by_rank = (
+        context.communicator_for(device).all_gather(flat) if padded_size else flat.view(context.world_size, 0)
+    )
     pieces_by_rank = [row[: sum(sizes)].split_with_sizes(sizes) for row, sizes in zip(flat_by_rank, sizes_by_rank)]
     return [
         torch.cat(tensor_pieces).view(sum(tensor_lengths), *tensor.shape[1:])
@@ -115,6 +119,7 @@ class _AllGather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        current_batches(ctx.context).has_mixed_by_gather = True
         summed = sum_with_gradient(ctx.context, f"the backward pass of {ctx.call_name}", grads)
         return None, None, None, None, *(grad[rows] for grad, rows in zip(summed, ctx.local_rows))
 
@@ -132,6 +137,7 @@ class _Sum(torch.autograd.Function):
     def forward(ctx: Any, context: RankContext, name: str, *tensors: torch.Tensor) -> Any:
         ctx.context = context
         ctx.call_name = name
+        ctx.local_rows = []  # The sums are the same on every rank.
         details = tuple(staging.describe_tensor(f"gradient {index}", tensor) for index, tensor in enumerate(tensors))
         with context.channel.lock:
             summed, _ = all_reduce_tensors(context, Call(name, details), tensors, "sum")

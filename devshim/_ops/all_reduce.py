@@ -47,7 +47,10 @@ def all_reduce_buckets(
 
     def combine(payloads: list[tuple[Any, list[Any]]]) -> tuple[Any, list[Any]]:
         extras, buffers_by_rank = zip(*payloads)
-        reduced = [_reduce_buffers(bucket, buffers) for bucket, buffers in zip(inline_buckets, zip(*buffers_by_rank))]
+        reduced = [
+            _reduce_buffers(buffers, bucket.flat.dtype, bucket.collective_op)
+            for bucket, buffers in zip(inline_buckets, zip(*buffers_by_rank))
+        ]
         return combine_extras(list(extras)), reduced
 
     payload = (extra, [as_pickle_buffer(bucket.flat) for bucket in inline_buckets])
@@ -60,12 +63,50 @@ def all_reduce_buckets(
     return combined_extras
 
 
-def _reduce_buffers(bucket: Bucket, buffers: Sequence[Any]) -> Any:
-    """Reduce every rank's bytes of one bucket into rank 0's, in rank order, so that all ranks round alike."""
-    result, *others = (tensor_from_buffer(buffer, bucket.flat.dtype) for buffer in buffers)
+def _reduce_buffers(buffers: Sequence[Any], dtype: torch.dtype, op: str) -> Any:
+    """Reduce every rank's bytes of one tensor into rank 0's, in rank order, so that all ranks round alike."""
+    result, *others = (tensor_from_buffer(buffer, dtype) for buffer in buffers)
     for other in others:
-        REDUCE_FUNCTIONS[bucket.collective_op](result, other, out=result)
+        REDUCE_FUNCTIONS[op](result, other, out=result)
     return buffers[0]
+
+
+def sum_flat_tensors(context: RankContext, flats: Sequence[torch.Tensor], in_graph: bool = False) -> list[torch.Tensor]:
+    """Sum flat tensors on which the ranks have agreed already, as `Communicator.sum_all` does, on any devices."""
+    sums = staging.stage(context, flats)
+    for indices in group_indices([flat.is_cpu for flat in sums]):
+        device = staging.travel_device(context, sums[indices[0]].is_cpu)
+        results = context.communicator_for(device).sum_all([sums[index].to(device) for index in indices], in_graph)
+        for index, result in zip(indices, results):
+            sums[index] = result
+    return staging.restore_devices(context, sums, flats)
+
+
+def sum_inline(context: RankContext, call: Call, flats: Sequence[torch.Tensor]) -> None:
+    """Sum small tensors on the CPU in place, in one exchange on the control channel."""
+
+    def combine(buffers_by_rank: list[list[Any]]) -> list[Any]:
+        return [_reduce_buffers(buffers, flat.dtype, "sum") for flat, buffers in zip(flats, zip(*buffers_by_rank))]
+
+    for flat, buffer in zip(flats, context.channel.all_reduce(call, list(map(as_pickle_buffer, flats)), combine)):
+        flat.copy_(tensor_from_buffer(buffer, flat.dtype))
+
+
+class _OwnRow(dict[torch.device, torch.Tensor]):
+    """For each device, a column that is True in this rank's row."""
+
+
+def in_own_row(context: RankContext, values: torch.Tensor) -> torch.Tensor:
+    """Return a flat tensor whose sum over the ranks holds each rank's values.
+
+    The rank enters as data, so that on XLA all ranks compile the same graph.
+    """
+    columns = context.state(_OwnRow)
+    if values.device not in columns:
+        with torch.inference_mode(False):
+            is_own = torch.arange(context.world_size, device="cpu") == context.rank
+            columns[values.device] = is_own[:, None].to(values.device)
+    return torch.where(columns[values.device], values, 0).flatten()
 
 
 def all_reduce_tensors(

@@ -6,6 +6,7 @@ tensor. Small CPU tensors go inside their headers, and the rest follow through t
 
 import io
 import pickle
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -89,10 +90,10 @@ def _send(context: RankContext, call: Call, value: Any) -> None:
         raise
     headers = _make_headers(context, pickler.tensors)
     context.channel.broadcast(call, (file.getvalue(), dumps(headers)), context.rank)
-    for indices in _plan_buckets(headers):
+    for device, indices in _plan_buckets(context, headers):
         staged = staging.stage(context, [pickler.tensors[index] for index in indices])
-        flat = torch.cat([tensor.reshape(-1).to(context.comm_device) for tensor in staged])
-        context.communicator.broadcast(flat, context.rank)
+        flat = torch.cat([tensor.reshape(-1).to(device) for tensor in staged])
+        context.communicator_for(device).broadcast(flat, context.rank)
 
 
 def _receive(context: RankContext, call: Call, src: int) -> Any:
@@ -102,10 +103,10 @@ def _receive(context: RankContext, call: Call, src: int) -> Any:
     pickled_value, pickled_headers = message
     headers: list[_TensorHeader] = pickle.loads(pickled_headers)
     data: list[Any] = [header.inline_data for header in headers]
-    for indices in _plan_buckets(headers):
+    for device, indices in _plan_buckets(context, headers):
         sizes = [headers[index].shape.numel() for index in indices]
-        flat = torch.empty(sum(sizes), dtype=headers[indices[0]].dtype, device=context.comm_device)
-        flat = context.communicator.broadcast(flat, src)
+        flat = torch.empty(sum(sizes), dtype=headers[indices[0]].dtype, device=device)
+        flat = context.communicator_for(device).broadcast(flat, src)
         for index, piece in zip(indices, flat.split_with_sizes(sizes)):
             data[index] = piece.view(headers[index].shape).clone()  # A view would keep the whole bucket alive.
     tensors = [_rebuild_tensor(context, header, tensor) for header, tensor in zip(headers, data)]
@@ -133,11 +134,13 @@ def _make_headers(context: RankContext, tensors: list[torch.Tensor]) -> list[_Te
     ]
 
 
-def _plan_buckets(headers: list[_TensorHeader]) -> list[list[int]]:
-    """Return each bucket's indices into `headers`, for the tensors that go through the communicator."""
-    indices = [index for index, header in enumerate(headers) if header.inline_data is None]
-    placeholders = [torch.empty(headers[i].shape, dtype=headers[i].dtype, device="meta") for i in indices]
-    return [[indices[position] for position in bucket] for bucket in plan_buckets(placeholders)]
+def _plan_buckets(context: RankContext, headers: list[_TensorHeader]) -> Iterator[tuple[torch.device, list[int]]]:
+    """Yield each bucket's device and its indices into `headers`, for the tensors that go through a communicator."""
+    for on_device in (True, False):
+        indices = [i for i, each in enumerate(headers) if each.inline_data is None and each.was_on_device == on_device]
+        placeholders = [torch.empty(headers[i].shape, dtype=headers[i].dtype, device="meta") for i in indices]
+        for bucket in plan_buckets(placeholders):
+            yield staging.travel_device(context, not on_device), [indices[position] for position in bucket]
 
 
 def _rebuild_tensor(context: RankContext, header: _TensorHeader, data: torch.Tensor) -> torch.Tensor:

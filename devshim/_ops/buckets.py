@@ -89,7 +89,7 @@ class Bucket:
 
     def all_reduce(self) -> None:
         """Reduce `flat` through the communicator. The ranks must have agreed on the call."""
-        communicator = self._context.communicator
+        communicator = self._context.communicator_for(self.flat.device)
         if len(self.flat) == 0:
             return
         if self.collective_op in ("sum", "prod") or not self.flat.is_floating_point():

@@ -2,9 +2,8 @@
 
 There are two transports:
 
-- **Inline**: as bytes in the control channel's request, which is sent anyway. This is for CPU tensors, if they are
-  small or if the communicator works on a device.
-- **Through the communicator**: gloo, NCCL or XLA's collectives, on the backend's `comm_device`.
+- **Inline**: as bytes in the control channel's request, which is sent anyway. This is for small CPU tensors.
+- **Through a communicator**: gloo for the CPU, and NCCL or XLA's collectives on the backend's `comm_device`.
 
 A device tensor stays on its device, unless `comm_device` is the CPU. Then it is downloaded first.
 """
@@ -32,12 +31,17 @@ def describe_tensor(name: str, tensor: torch.Tensor, shape: str | None = None) -
 
 def can_send_inline(context: RankContext, num_bytes: int) -> bool:
     """Whether CPU tensors of this total size are sent inline."""
-    return num_bytes * context.world_size <= _MAX_INLINE_BYTES or context.comm_device.type != "cpu"
+    return num_bytes * context.world_size <= _MAX_INLINE_BYTES
 
 
 def stays_on_device(context: RankContext, tensor: torch.Tensor) -> bool:
     """Whether this is a device tensor that needn't be downloaded to travel."""
     return not tensor.is_cpu and (context.world_size == 1 or context.comm_device.type != "cpu")
+
+
+def travel_device(context: RankContext, is_cpu: bool) -> torch.device:
+    """Return where a staged tensor must be for its communicator."""
+    return torch.device("cpu") if is_cpu else context.comm_device
 
 
 def stage(context: RankContext, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -1,285 +1,299 @@
 """One call of `backward` on several ranks.
 
-Each rank scales its loss by its share of the total weight, so the sum of the ranks' gradients is the whole batch's.
-The old gradients are set aside for the pass, and the reduced new ones are added to them afterwards.
+1. The rank walks the loss's graph, and reads its terms.
+2. The ranks *agree*: one exchange of *offers* gives each total denominator, and which parameters get a gradient.
+3. Autograd runs, with each term scaled by this rank's share. So the sum of the ranks' gradients is the whole batch's.
+4. The gradients are summed, in buckets that start while autograd goes on.
 
-The ranks *agree* by exchanging *offers*, which hold each one's weight and the parameters that it has gradients for.
-They do so at one of three moments:
-
-- **Before the pass**, if this rank can't know its share without asking, or if the pass itself communicates.
-- **After it**, for a small model on the CPU, whose gradients then travel with the agreement.
-- **During it** otherwise: the offer is sent first, and the all-reduces start once the answer has come.
+Between passes, a `.grad` is the same on every rank, or it is *deferred*: after `sync=False`, the gradient is the sum of
+the ranks' `.grad`. Any other is set aside during the pass, and the new sum is added to it.
 """
 
 import contextlib
-import functools
+import zlib
 from typing import Any
 
 import torch
 
-from .._ops import staging
-from .._ops.weights import Weight, check_weight
+from .._loss import MeanLoss
+from .._ops.all_gather import sum_with_gradient
+from .._ops.scaling import Factor, drop_nans_if, scale_leaves
+from .._ops.weights import Weight
 from .._runtime import Call, RankContext
 from .._runtime.control.messages import AFTER_FAILED_BACKWARD
 from .._runtime.current_batch import current_batches
-from .._utils.errors import DevshimError
-from .agreement import Offer
-from .batch_weights import batch_details, default_weight
+from .agreement import Agreement, Offer, agree
+from .batch_norm import find_unsynchronized_layer
 from .buffers import BufferSync
-from .drift import DriftSchedule, check_for_drift, warn_about_learning_rates
-from .gradient_buckets import Factor
-from .gradient_store import GradientStore
-from .graph import Graph
-from .leaves import Leaves
-from .optimizers import Optimizers
+from .graph import Graph, Leaves
 from .reducer import GradientReducer
-from .registry import Registry, mask_of, union_of
-from .sparse import scaled
-from .summed_loss import GatheredSums
-from .zero_weight import drop_nans, keep_only_if
+from .registry import Registry, indices_in, mask_of, union_of
+from .replicas import Replicas, compare_gradients
+from .shares import Contribution, choose_weight, contribution_of, shares_of_totals, take_latest_batch
+from .sparse import add_gradients, sum_sparse
+
+Tensors = dict[int, torch.Tensor]  # By the index of a replicated parameter.
 
 _NAME = "backward()"
+_GATHERED_SUM = (
+    'With "sum", every rank would add its gradient of a term over gathered values, which covers the whole batch '
+    'already. Leave out "sum". If each rank does sum other rows, call '
+    "devshim.backward(loss * devshim.world_size(), weight=1)."
+)
 
 
 class BackwardPass:
     """The arguments are those of `backward`, checked. The caller holds the channel's lock."""
 
     def __init__(
-        self, context: RankContext, loss: torch.Tensor, op: str, weight: Weight, sync: bool, kwargs: dict[str, Any]
+        self, context: RankContext, loss: torch.Tensor, op: str | None, weight: Weight, sync: bool, kwargs: Any
     ) -> None:
         self._context = context
         self._registry = context.state(Registry)
+        self._replicas = context.state(Replicas)
         # The garbage collector may drop a model from the registry after this rank has offered it.
         self._sharded_models = sorted(self._registry.sharded.values())
         self._loss = loss
-        self._op = op
+        self._op = op or "mean"
         self._sync = sync
         self._kwargs = kwargs
         self._creates_graph = bool(kwargs.get("create_graph"))
-        self._graph = Graph(loss, kwargs.get("inputs"))
-        self._leaves = Leaves(self._graph, self._registry)
-        self._leaves.warn_about_unreplicated(context)
-        self._may_communicate = bool(self._graph.collectives) or self._graph.has_custom_functions
+        self._graph = graph = Graph(loss, kwargs.get("inputs"))
+        self._leaves = Leaves(graph, self._registry)
+        self._batch = take_latest_batch(context)
+        self._weight = choose_weight(context, self._op, weight, self._batch)
+        can_read = op is None and weight is None and loss.numel() == 1
+        self._means = self._read_loss() if can_read and graph.root is not None else None
+        self._is_check_step = sync and self._replicas.is_next_a_check()
+        self._buffers = BufferSync(context, self._registry.modules_with_buffers())
+        self._whole: Tensors = {}  # The old gradients that are set aside.
+        self._deferred = {index for index, each in self._registry.deferred.items() if each.grad is not None}
 
-        self._weight, self._known_share = self._choose_weight(weight)
-        self._store = GradientStore(context, self._registry)
-        self._is_check_step = sync and context.state(DriftSchedule).is_next_a_check()
-        self._buffers = BufferSync(context, self._registry.modules())
-        self._reducer = GradientReducer(context, self._describe_call(), op, self._weight, self._offer(), self._find)
-        self._reducer.take_deferred = self._store.take_deferred
-        self._awaited = set(self._leaves.nodes)  # The parameters whose turn with the reducer is still to come.
-        self._given: set[int] = set()  # Those that had a gradient when it came.
-        self._reduced: dict[int, torch.Tensor] = {}  # Those that had one on any rank.
-
-    def _choose_weight(self, weight: Weight) -> tuple[Factor, float | None]:
-        """Return this rank's weight, and its share if that is known without asking the other ranks."""
-        context = self._context
-        fresh_sizes = current_batches(context).take_fresh_sizes()
-        if isinstance(weight, torch.Tensor):
-            must_know_if_zero = self._graph.collectives or self._leaves.has_ddp_or_fsdp or self._registry.sharded
-            if must_know_if_zero or not staging.stays_on_device(context, weight):
-                weight = check_weight(context.backend.download([weight])[0], self._op)
-        if weight is not None:
-            return weight, None
+        self._refusal = find_unsynchronized_layer(graph, self._registry)
         if self._op == "sum":
-            return 1.0, 1.0
-        own, total = default_weight(context, fresh_sizes)
-        return own, (own / total if own and total else None)
+            if graph.has_gathers and self._read_loss().counts_a_gathered_term():
+                self._refusal = _GATHERED_SUM
+        elif weight is None and self._batch.doubt and (self._means is None or self._means.needs_num_samples()):
+            self._refusal = self._batch.doubt
 
-    def _describe_call(self) -> Call:
-        details = [f"op={self._op!r}, sync={self._sync}, create_graph={self._creates_graph}"]
-        if self._graph.collectives:
-            details.append(f"the loss depends on {len(self._graph.collectives)} gathers or synchronised layers")
-        return Call(_NAME, (*details, *batch_details(self._context)))
+    def _read_loss(self) -> MeanLoss:
+        graph = self._graph
+        return MeanLoss(self._context, graph.root, len(graph.nodes), graph.has_gathers, self._batch.info)
 
-    def _offer(self) -> Offer:
-        dense = {index: self._leaves.replicated[index] for index in self._leaves.nodes}
-        deferred = self._store.deferred_gradients() if self._sync else {}
-        dense |= {index: self._find(index) for index, grad in deferred.items() if not grad.is_sparse}
-        is_gathered_sum = self._op == "sum" and "gather()" in self._graph.collectives
-        return Offer(
+    def _agree(self) -> Agreement:
+        context, graph, leaves, registry = self._context, self._graph, self._leaves, self._registry
+        details = [f"op={self._op!r}, sync={self._sync}, create_graph={self._creates_graph}", *self._batch.details]
+        if graph.collectives:
+            names = zlib.crc32(" ".join(sorted(graph.collectives.values())).encode())
+            details.append(f"the loss depends on {len(graph.collectives)} gathers or synchronised layers ({names:x})")
+        deferred: dict[int, Any] = {index: registry.deferred[index].grad for index in self._deferred}
+        dense = {index: leaves.replicated[index] for index in leaves.nodes}
+        dense |= {index: grad for index, grad in deferred.items() if not grad.is_sparse}
+        unreduced = registry.unreduced & leaves.replicated.keys()
+        is_idle = isinstance(self._weight, float) and self._weight == 0
+        offer = Offer(
             weight=self._weight if isinstance(self._weight, float) else None,
-            applied_scale=self._known_share or 1.0,
-            dense=mask_of(dense),
-            dense_bytes=sum([parameter.nbytes for parameter in dense.values()]),
-            sparse=mask_of([index for index, grad in deferred.items() if grad.is_sparse]),
-            deferred=mask_of(deferred),
-            needs_second_round=not self._leaves.is_predictable,
-            forbids_overlap=self._leaves.has_ddp_or_fsdp or self._creates_graph,
-            graph_signature=self._graph.signature() if self._may_communicate else None,
+            num_samples=self._batch.num_samples,
+            loss=self._means.summary() if self._means else None,
+            is_weighted_whole=self._means is None and graph.root is not None and not is_idle,
+            reached=mask_of(leaves.replicated.keys() | deferred.keys()),
+            dense=0 if self._creates_graph else mask_of(dense),
+            dense_bytes=sum([each.nbytes for each in dense.values()]) * (not self._creates_graph),
+            unreduced=mask_of([index for index in unreduced if leaves.replicated[index].grad is not None]),
+            is_predictable=leaves.is_predictable and not self._creates_graph and deferred.keys() <= dense.keys(),
+            can_overlap=not leaves.has_ddp_or_fsdp,
+            graph_signature=graph.signature() if graph.has_custom_functions else None,
             sharded_models=frozenset([model.number for model in self._sharded_models]),
             buffers_signature=self._buffers.signature(),
-            learning_rates=self._context.state(Optimizers).learning_rates(read_devices=self._is_check_step),
-            summed_loss=float(self._loss.detach().sum()) if is_gathered_sum else None,
+            learning_rates=self._replicas.learning_rates(read_devices=self._is_check_step),
+            refusal=self._refusal,
         )
-
-    def _find(self, index: int) -> torch.Tensor:
-        parameter = self._leaves.replicated[index] if index in self._leaves.replicated else self._registry.find(index)
-        if parameter is None:
-            raise DevshimError(
-                "Another rank has a gradient for a replicated parameter that this rank has deleted. Keep the same "
-                "models on every rank."
-            )
-        return parameter
+        call = Call(_NAME, tuple(details))
+        agreement = agree(context, call, offer)
+        if agreement.match is None:
+            if self._means:
+                self._means.read_divisors()
+                offer = offer._replace(loss=self._means.summary())
+            agreement = agree(context, call, offer, has_values=True)
+        return agreement
 
     def run(self) -> None:
-        try:
-            self._run()
-        finally:
-            del self._reducer  # It refers back to this object, and the cycle would keep the gradients alive.
+        context, registry = self._context, self._registry
+        agreement = self._agree()
+        own = self._leaves.replicated
+        parameters = {i: own[i] if i in own else registry.require(i) for i in indices_in(agreement.reached)}
+        registry.refuse_renormalized(parameters)
+        if agreement.unreduced:
+            compare_gradients(context, _NAME, {index: parameters[index] for index in indices_in(agreement.unreduced)})
+        self._replicas.note_unreplicated(self._leaves.local)
+        contribution = contribution_of(context, self._op, self._weight, agreement)
+        dense = parameters if agreement.dense == agreement.reached else _select(parameters, agreement.dense)
+        reducer = GradientReducer(
+            context,
+            dense if self._sync else {},
+            takes_gradients=not agreement.is_predictable,
+            keeps_gradients_whole=bool(self._deferred),
+        )
 
-    def _run(self) -> None:
-        self._store.set_aside(self._leaves.replicated)
+        parameters = parameters | self._leaves.hidden
+        self._set_aside(parameters)
         try:
             with contextlib.ExitStack() as hooks:
-                scale = self._prepare(hooks)
-                self._run_autograd(scale)
+                scale = self._scale_gradients(hooks, agreement, contribution)
+                if agreement.can_overlap and reducer.can_start_early:
+                    self._start_buckets_early(hooks, reducer)
+                self._run_autograd(scale, agreement)
         except BaseException:
-            self._store.restore(self._leaves.replicated)
+            self._recover(parameters, reducer)
             raise
-        if self._sync:
-            self._reduce()
-        else:
-            self._defer()
 
-        context, agreement = self._context, self._reducer.agreement()
+        reducer.start_while()
         # A rank with weight 0 may have NaN in its buffers by now, so that doesn't wait for `sync`.
-        if self._is_check_step or (agreement.have_buffers and (self._sync or agreement.may_have_idle_ranks)):
-            self._buffers.run(_NAME, agreement, self._weight, compare_checksums=self._is_check_step)
-        warn_about_learning_rates(context, agreement)
-        if agreement.is_one_sum is not None:
-            context.state(GatheredSums).note(context, agreement.is_one_sum)
+        may_have_idle_ranks = agreement.contributors is not None or agreement.total_weight is None
+        buffers_are_due = self._is_check_step or (agreement.have_buffers and (self._sync or may_have_idle_ranks))
+        buffers = self._buffers.pack(_NAME, agreement, contribution, self._is_check_step) if buffers_are_due else []
+        buffer_sums = reducer.finish(buffers)
+        if buffers_are_due:
+            self._buffers.unpack(buffer_sums)
+        sums = reducer.results
+        if not agreement.is_predictable:
+            parameters, sums = self._find_the_rest(parameters, sums)
+        registry.unreduced.difference_update(parameters)
         if self._sync:
-            context.state(DriftSchedule).num_reductions += 1
-        if self._is_check_step:
-            check_for_drift(context, _NAME, list(self._reduced.values()))
-
-    def _prepare(self, hooks: contextlib.ExitStack) -> Factor:
-        """Agree or start to, and set the hooks for the pass. Return what to multiply the loss by."""
-        reducer = self._reducer
-        if self._known_share is None or self._must_agree_first():
-            scale = self._agree_first(hooks)
+            self._store(parameters, sums)
         else:
-            scale = self._known_share
-            if not (reducer.is_small and self._leaves.is_predictable and self._sync):
-                reducer.send_offer()
-        if self._sync and not (reducer.is_small or self._context.backend.is_lazy or self._creates_graph):
-            reducer.expect(set(self._leaves.nodes))
-            for index, node in self._leaves.nodes.items():
-                hooks.callback(node.register_hook(functools.partial(self._give_gradient, index)).remove)
-        return scale
+            self._defer(parameters)
 
-    def _must_agree_first(self) -> bool:
-        """Whether the pass may communicate, or gives gradients that the reducer couldn't correct afterwards."""
-        # A custom function may run collectives. The buckets must then start at the same moments on every rank.
-        communicates = self._may_communicate or self._leaves.has_ddp_or_fsdp or self._sharded_models
-        return bool(communicates or self._leaves.local or self._creates_graph)
+    def _set_aside(self, parameters: Tensors) -> None:
+        deferred = self._registry.deferred
+        for index, parameter in parameters.items():
+            if parameter.grad is not None and index not in deferred:
+                self._whole[index] = parameter.grad
+                parameter.grad = None
+        self._registry.watch(parameters)
 
-    def _agree_first(self, hooks: contextlib.ExitStack) -> Factor:
-        reducer, graph = self._reducer, self._graph
-        share = reducer.share()
-        reducer.applied_scale = None
-        is_idle = isinstance(self._weight, float) and self._weight == 0
+    def _scale_gradients(self, hooks: contextlib.ExitStack, agreement: Agreement, contribution: Contribution) -> Factor:
+        """Set the hooks that give this rank's gradients their weight. Return what to multiply the loss by."""
+        context, graph, leaves = self._context, self._graph, self._leaves
+        scale = contribution.share
+        if agreement.match and (self._means or agreement.match.totals):
+            means = self._means
+            parts = [means.denominator(total) if means else 0.0 for total in agreement.match.totals]
+            shares = shares_of_totals(context, parts, agreement)
+            if means:
+                scale = means.apply(hooks, agreement.match, shares, float(scale))
+        sharded = []
         for model in self._sharded_models:
-            if model.number in reducer.agreement().sharded_models:
-                hooks.enter_context(model.around_backward(self._loss, is_idle and not graph.collectives))
-        if is_idle and graph.collectives:
-            hooks.enter_context(drop_nans(graph.nodes))
-        elif is_idle or isinstance(self._weight, torch.Tensor):
-            leaves = {id(leaf): leaf for leaf in (*graph.leaves, *self._leaves.replicated.values())}
-            hooks.enter_context(keep_only_if(self._weight != 0, leaves.values()))
-        if not self._leaves.has_ddp_or_fsdp:
-            return share
+            if model.number in agreement.sharded_models:
+                sharded += hooks.enter_context(model.around_backward(self._loss))
+        counts = contribution.counts
+        if counts is not True and graph.collectives:  # Through these, the others' gradients reach this rank's leaves.
+            drop_nans_if(hooks, counts is False or ~counts, graph.nodes_above_collectives())
+        elif counts is not True:
+            factor = counts if isinstance(counts, torch.Tensor) else 0.0
+            scale_leaves(hooks, factor, (*graph.leaves.values(), *leaves.hidden.values(), *sharded))
+        if not leaves.has_ddp_or_fsdp:
+            return scale
         # DDP and FSDP divide by the number of ranks. Every other gradient has to be divided here.
-        reducer.extra_factor = 1 / self._context.world_size
-        for leaf in self._leaves.local:
-            hooks.enter_context(leaf.register_hook(functools.partial(scaled, factor=reducer.extra_factor)))
-        return share * self._context.world_size
+        scale_leaves(
+            hooks, 1 / context.world_size, (*leaves.local, *leaves.replicated.values(), *leaves.hidden.values())
+        )
+        return scale * context.world_size
 
-    def _run_autograd(self, scale: Factor) -> None:
-        loss = self._loss
+    def _start_buckets_early(self, hooks: contextlib.ExitStack, reducer: GradientReducer) -> None:
+        """A bucket waits for the graph's own collectives, so that all ranks start everything in one order."""
+        nodes, computed = self._leaves.nodes, self._registry.unreduced
+        collectives = set(self._graph.collectives)
+
+        def is_ready(indices: list[int]) -> bool:
+            return not collectives and all(index in computed for index in indices if index in nodes)
+
+        for node in collectives:
+            hooks.enter_context(node.register_hook(lambda *_, node=node: collectives.discard(node)))
+        # A few looks for each bucket are enough. Between nodes, autograd has let go of the finished gradients.
+        for node in self._graph.nodes[:: max(len(self._graph.nodes) // (8 * len(reducer.waiting)), 1)]:
+            hooks.enter_context(node.register_prehook(lambda _: reducer.start_while(is_ready)))
+
+    def _run_autograd(self, scale: Factor, agreement: Agreement) -> None:
+        loss, kwargs = self._loss, self._kwargs
         if not loss.requires_grad:
-            self._accept_loss_without_graph()
+            # A rank with no samples of some kind may have a constant for its loss, as long as another has a graph.
+            if not agreement.reached and agreement.is_predictable and agreement.contributors != []:
+                raise RuntimeError(
+                    "The loss does not require grad. Compute it outside torch.no_grad(), from trainable parameters."
+                )
             return
-        kwargs = self._kwargs
         if isinstance(scale, float) and not kwargs and _is_real_cpu_scalar(loss):
             # This saves two operators, which show in a small step.
             kwargs = {"gradient": torch.full_like(loss, scale)}
         else:
             with torch.enable_grad():  # `loss.backward()` works under `no_grad` too.
-                loss = loss * (scale.to(loss.device) if isinstance(scale, torch.Tensor) else scale)
-        channel = self._context.channel
-        channel.lock.is_held_for_backward = True
+                loss = loss * (scale.to(loss.device, loss.dtype) if isinstance(scale, torch.Tensor) else scale)
+        lock = self._context.channel.lock
+        lock.is_held_for_backward = True
         try:
             loss.backward(**kwargs)
-        except BaseException:
-            # If the user catches this, the ranks must not carry on as if the step had been whole.
-            channel.details_for_next_call = (AFTER_FAILED_BACKWARD,)
-            if self._reducer.has_sent_offer and self._sync:
-                channel.finish_earlier_call = self._reducer.abandon
-            raise
         finally:
-            channel.lock.is_held_for_backward = False
+            lock.is_held_for_backward = False
+            current_batches(self._context).forget_mixing()
 
-    def _accept_loss_without_graph(self) -> None:
-        """A rank with no samples of some kind may have a constant for its loss, as long as another has a graph."""
-        agreement = self._reducer.agreement()
-        if not (agreement.dense or agreement.needs_second_round or agreement.first_contributor is None):
-            raise RuntimeError(
-                "The loss does not require grad. Compute it outside torch.no_grad(), from trainable parameters."
-            )
+    def _recover(self, parameters: Tensors, reducer: GradientReducer) -> None:
+        """If the user catches the error, the ranks must not carry on as if the step had been whole."""
+        reducer.give_up()
+        self._registry.unreduced.difference_update(parameters)
+        for index, parameter in parameters.items():
+            if index not in self._registry.deferred:
+                parameter.grad = self._whole.get(index)
+            elif index in reducer.results:
+                parameter.grad = reducer.results[index] if self._context.rank == 0 else None
+        self._context.channel.details_for_next_call += (AFTER_FAILED_BACKWARD,)
+        self._context.channel.before_next_call.append(reducer.release_other_ranks)
 
-    def _give_gradient(self, index: int, *_: object) -> None:
-        """Hand a new dense gradient to the reducer. In autograd's hook, this may start an all-reduce."""
-        if index not in self._awaited:  # A nested backward pass has been here. The second round takes the rest.
-            return
-        self._awaited.remove(index)
-        parameter = self._leaves.replicated[index]
-        grad = parameter.grad
-        if grad is not None and grad.is_sparse:  # With a second round to come, it can stay sparse.
-            grad = grad.to_dense() if self._leaves.is_predictable else None
-        if grad is not None:
-            parameter.grad = None
-            self._given.add(index)
-        self._reducer.add(index, grad, may_overwrite=self._graph.owns_its_memory(self._leaves.nodes[index]))
+    def _find_the_rest(self, parameters: Tensors, sums: Tensors) -> tuple[Tensors, Tensors]:
+        """Learn which parameters did get a gradient. Sum what the graph didn't show, or what isn't plain and dense."""
+        context, registry = self._context, self._registry
+        grads = {index: parameter.grad for index, parameter in parameters.items() if parameter.grad is not None}
+        masks = (
+            mask_of((registry.unreduced & parameters.keys()) | self._deferred),
+            mask_of(grads),
+            mask_of([index for index, grad in grads.items() if not grad.is_sparse]),
+        )
+        given, left, dense = context.channel.all_reduce(Call(_NAME), masks, lambda all_: [*map(union_of, zip(*all_))])
+        reached = {index: registry.require(index) for index in indices_in(given | left)}
+        self._set_aside({index: reached[index] for index in reached.keys() - parameters.keys()})
+        for index in parameters.keys() - reached.keys():  # A custom function may have given no gradient after all.
+            parameters[index].grad = self._whole.pop(index, None)
+        if not self._sync:
+            return reached, {}
+        if self._creates_graph and left:
+            own = [grads[i].to_dense() if i in grads else torch.zeros_like(reached[i]) for i in reached]
+            rest = dict(zip(reached, sum_with_gradient(context, "backward(create_graph=True)", own)))
+        else:
+            reducer = GradientReducer(context, _select(reached, dense))
+            reducer.finish()
+            rest = reducer.results
+            rest |= {i: sum_sparse(context, _NAME, reached[i], grads.get(i)) for i in indices_in(left & ~dense)}
+        sums = sums | {index: add_gradients(sums.get(index), grad) for index, grad in rest.items()}
+        for index, parameter in reached.items():
+            parameter.grad = sums.get(index)
+        return reached, sums
 
-    def _reduce(self) -> None:
-        reducer = self._reducer
-        reducer.expect(set())
-        for index in list(self._awaited):
-            self._give_gradient(index)
-        leftovers = self._store.take_new(self._leaves.replicated)
-        results = reducer.finish_with_graph() if self._creates_graph else reducer.finish()
-        agreement = reducer.agreement()
-        more: dict[int, torch.Tensor] = {}
-        if agreement.needs_second_round:
-            given = self._context.channel.all_reduce(Call(_NAME), mask_of(self._given), union_of) | agreement.deferred
-            # A custom function may have given no gradient after all, and `.grad` then stays None.
-            results = {index: grad for index, grad in results.items() if given >> index & 1}
-            more = self._reduce_leftovers(leftovers)
-        self._store.restore(self._leaves.replicated)
-        self._store.drop_taken()
-        for index, grad in (*results.items(), *more.items()):
-            self._reduced[index] = self._find(index)
-            self._store.accumulate(self._reduced[index], grad)
+    def _store(self, parameters: Tensors, sums: Tensors) -> None:
+        for index, old in self._whole.items():
+            parameters[index].grad = add_gradients(old, sums[index]) if index in sums else old
         self._registry.deferred.clear()
-        self._context.state(Optimizers).reduced_ids.update(map(id, self._reduced.values()))
+        self._replicas.note_reduction(self._context, _NAME, parameters)
 
-    def _reduce_leftovers(self, grads: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
-        """Reduce the gradients that the graph didn't show, and the sparse ones."""
-        factor = self._reducer.factor()
-        offer = Offer.of_gradients(grads)
-        reducer = GradientReducer(self._context, Call(_NAME), "sum", 1.0, offer, self._find)
-        for index in list(grads):
-            reducer.add(index, scaled(grads.pop(index), factor))
-        return reducer.finish_with_graph() if self._creates_graph else reducer.finish()
+    def _defer(self, parameters: Tensors) -> None:
+        if self._context.rank == 0:  # The old gradient counts once in the sum to come.
+            for index, old in self._whole.items():
+                new = parameters[index].grad
+                parameters[index].grad = old if new is None else add_gradients(old, new)
+        self._registry.deferred |= parameters
 
-    def _defer(self) -> None:
-        grads = self._store.take_new(self._leaves.replicated)
-        self._store.restore(self._leaves.replicated)
-        factor = self._reducer.factor()
-        for index in list(grads):
-            self._store.defer(index, self._leaves.replicated[index], scaled(grads.pop(index), factor))
+
+def _select(parameters: Tensors, mask: int) -> Tensors:
+    return {index: parameters[index] for index in indices_in(mask)}
 
 
 def _is_real_cpu_scalar(loss: torch.Tensor) -> bool:

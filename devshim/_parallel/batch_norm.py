@@ -1,9 +1,11 @@
-"""Batch normalisation over the samples of all ranks, for `replicate(sync_batchnorm=True)`.
+"""Makes a model's batch normalisation use the samples of all ranks.
 
 torch's `SyncBatchNorm` needs CUDA, and replaces the module. Here the module stays, and its own `forward` runs, so
 subclasses keep working. Only its call of `F.batch_norm` is taken over.
 """
 
+import copy
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -12,31 +14,58 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from .._ops import staging
-from .._ops.all_gather import all_gather_tensors
-from .._runtime import Call, RankContext, current_context
+from .._runtime import RankContext, current_context
 from .._utils import compat
+from .batch_statistics import Layer, batch_norm
+from .graph import Graph
+from .layer_order import LayerOrder
+from .registry import Registry
 
 
-def synchronize_batch_norms(model: nn.Module) -> None:
+def set_synchronized(context: RankContext, model: nn.Module, is_on: bool) -> None:
+    registry = context.state(Registry)
+    model_number = context.state(LayerOrder).add_model()
+    weights = []
     for path, module in model.named_modules(prefix=type(model).__name__):
-        if compat.is_batch_norm(module) and not is_synchronized(module):
-            module.forward = SynchronizedForward(module, path)
+        if is_synchronized(module):
+            del module.forward
+        if compat.is_batch_norm(module) and is_on:
+            module.forward = SynchronizedForward(module, f"the batch normalisation {path}", model_number)
+        if compat.is_batch_norm(module) or "BatchNorm" in getattr(module, "original_name", ""):  # It is scripted.
+            weights += module.parameters(recurse=False)
+    indices = {index for index in registry.indices_of(weights) if index is not None}
+    registry.synchronized = registry.synchronized | indices if is_on else registry.synchronized - indices
 
 
 def is_synchronized(module: nn.Module) -> bool:
     return isinstance(vars(module).get("forward"), SynchronizedForward)
 
 
-class SynchronizedForward:
-    """Stands in for one module's `forward`. As an object, it follows the module through `deepcopy` and `pickle`."""
+def find_unsynchronized_layer(graph: Graph, registry: Registry) -> str | None:
+    """Return an error's message if a layer that should be synchronised has trained on this rank's share alone."""
+    for node in graph.batch_norms if registry.synchronized else ():
+        leaves = [child.variable for child, _ in node.next_functions if hasattr(child, "variable")]
+        index = next((each for each in registry.indices_of(leaves) if each in registry.synchronized), None)
+        if index is not None and compat.saved_argument(node, "training") is not False:
+            return (
+                f"The batch normalisation of {registry.name_of(index)} has used the statistics of one rank's share, "
+                "since it ran in TorchScript or outside its module's forward(). Train the Python module, or pass "
+                "sync_batchnorm=False to replicate()."
+            )
+    return None
 
-    def __init__(self, module: nn.Module, path: str) -> None:
-        self.module = module
-        self.path = path
+
+class SynchronizedForward:
+    """Stands in for one module's `forward`. A deep copy stays synchronised, and a pickle or a script is ordinary."""
+
+    def __init__(self, module: nn.Module, name: str, model_number: int) -> None:
+        self._module = module
+        self._name = name
+        self._model_number = model_number
+        self.has_run_alone = False  # Its running statistics are then this rank's own.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module = self.module
+        module = self._module
         if not module.training and module.running_mean is not None:
             return type(module).forward(module, *args, **kwargs)
         # `torch.compile` can't trace the communication. Asking only now spares other programs its slow import.
@@ -44,72 +73,44 @@ class SynchronizedForward:
         return forward(*args, **kwargs)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        module = self.module
+        module = self._module
         context = current_context()
-        if context.world_size == 1:
-            return type(module).forward(module, *args, **kwargs)
         # SyncBatchNorm's own forward would communicate by itself.
-        forward = nn.BatchNorm1d.forward if isinstance(module, nn.SyncBatchNorm) else type(module).forward
-        with _TakeOverBatchNorm(context, self.path):
-            return forward(module, *args, **kwargs)  # type: ignore[arg-type]
+        forward: Any = nn.BatchNorm1d.forward if isinstance(module, nn.SyncBatchNorm) else type(module).forward
+        if context.world_size == 1 or torch.jit.is_tracing():
+            self.has_run_alone = True
+            return forward(module, *args, **kwargs)
+        with _TakeOverBatchNorm(Layer(context, self._name, self._model_number)):
+            return forward(module, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SynchronizedForward":
+        # The ranks may not all make this copy, so it can't get a new number.
+        return SynchronizedForward(copy.deepcopy(self._module, memo), self._name, -self._model_number)
+
+    def __reduce__(self) -> Any:
+        return getattr, (self._module, "forward")  # The module is still empty when this is unpickled.
+
+    # TorchScript reads the source of a module's `forward`. To it, this must look like the method that it replaces.
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return types.MethodType
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(types.MethodType(type(self._module).forward, self._module), name)
 
 
 class _TakeOverBatchNorm(TorchFunctionMode):
-    def __init__(self, context: RankContext, path: str) -> None:
+    def __init__(self, layer: Layer) -> None:
         super().__init__()
-        self._context = context
-        self._path = path
+        self._layer = layer
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm and kwargs and kwargs.get("training"):
-            with self._context.channel.lock:
-                return _batch_norm(self._context, self._path, *args, **kwargs)
+            x, *running = args
+            return batch_norm(
+                self._layer, x, kwargs["weight"], kwargs["bias"], kwargs["eps"], kwargs["momentum"], running
+            )
         return func(*args, **(kwargs or {}))
-
-
-def _batch_norm(
-    context: RankContext,
-    path: str,
-    x: torch.Tensor,
-    running_mean: torch.Tensor | None,
-    running_var: torch.Tensor | None,
-    weight: torch.Tensor | None,
-    bias: torch.Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> torch.Tensor:
-    """`F.batch_norm` in training, written in operators that autograd differentiates, to any order."""
-    dims = [0, *range(2, x.ndim)]
-    per_channel = (1, -1) + (1,) * (x.ndim - 2)
-    values = x.to(torch.promote_types(x.dtype, torch.float32))
-    count = x.numel() // x.shape[1]
-
-    # Sums around each rank's own mean lose no precision, however far from 0 the values are.
-    offset = values.detach().sum(dims) / max(count, 1)
-    centered = values - offset.view(per_channel)
-    local = torch.stack([offset, centered.sum(dims), centered.square().sum(dims)])[None]
-    call = Call(f"the batch normalisation {path}", (staging.describe_tensor("statistics", local),))
-    (gathered,), counts = all_gather_tensors(context, call, [local], extra=count)
-    total = sum(counts)
-    if total <= 1:
-        raise ValueError(f"{path} needs more than one value for each channel in training, over all ranks together.")
-
-    offsets, sums, square_sums = gathered.unbind(1)
-    counts_column = torch.stack([torch.full_like(offset[:1], rank_count) for rank_count in counts])
-    rough_mean = (counts_column * offsets.detach()).sum(0) / total
-    shifts = offsets.detach() - rough_mean
-    correction = (counts_column * shifts + sums).sum(0) / total
-    shifts = shifts - correction  # From the mean of all ranks to each rank's offset.
-    variance = (square_sums + 2 * shifts * sums + counts_column * shifts.square()).sum(0) / total
-
-    if running_mean is not None and running_var is not None:
-        for running, new in ((running_mean, rough_mean + correction), (running_var, variance * total / (total - 1))):
-            running.data.mul_(1 - momentum).add_(new.detach().to(running.dtype), alpha=momentum)
-    scale = torch.rsqrt(variance + eps)
-    if weight is not None:
-        scale = scale * weight
-    shift = shifts[context.rank] * scale
-    if bias is not None:
-        shift = shift + bias
-    return torch.addcmul(shift.view(per_channel), centered, scale.view(per_channel)).to(x.dtype)

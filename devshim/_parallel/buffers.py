@@ -6,23 +6,21 @@ trace. Any other is synchronised when it has changed in a way that shows, or onc
 
 import dataclasses
 import weakref
-import zlib
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from .._ops import staging
-from .._ops.all_reduce import all_reduce_buckets
-from .._ops.buckets import Bucket, complex_to_real, plan_buckets, restore_dtype
+from .._ops.buckets import accumulation_dtype, complex_to_real, group_indices, restore_dtype
 from .._ops.checksums import checksums
+from .._ops.weights import apply_weight
 from .._runtime import Call, RankContext
 from .._utils import compat
 from .._utils.tensors import is_sharded, overwrite
 from .agreement import Agreement
 from .batch_norm import is_synchronized
-from .gradient_buckets import Factor
+from .shares import Contribution
 
 _MAX_SMALL_BYTES = 256 << 10
 _AVERAGED_NAMES = ("running_mean", "running_var")
@@ -48,7 +46,7 @@ class _Histories:
 class _Buffer(NamedTuple):
     tensor: torch.Tensor
     module: nn.Module
-    history: _History
+    history: _History | None  # None for one that needs none.
     is_due: bool
     is_averaged: bool
 
@@ -72,43 +70,79 @@ class BufferSync:
     def __init__(self, context: RankContext, modules: Iterable[tuple[int, nn.Module]]) -> None:
         self._context = context
         self._buffers: dict[_Key, _Buffer] = {}
+        self._packed: list[tuple[list[_Key], bool]] = []  # For each flat tensor, its buffers and whether it is a mean.
+        self._synchronized: list[tuple[int, nn.Module]] = []  # Their statistics are equal on all ranks already.
         for number, module in modules:
-            if compat.own_buffers(module) and not is_synchronized(module):
+            if is_synchronized(module) and not vars(module)["forward"].has_run_alone:
+                self._synchronized.append((number, module))
+            else:
                 self._add_buffers_of(number, module)
 
     def _add_buffers_of(self, number: int, module: nn.Module) -> None:
-        histories = self._context.state(_Histories).by_module
-        history = histories.get(module) or histories.setdefault(module, _History())
         for name, tensor in compat.own_buffers(module).items():
             if tensor is None or not _can_synchronize(tensor):
                 continue
-            is_always_due = module.training and (tensor.nbytes <= _MAX_SMALL_BYTES or name in _AVERAGED_NAMES)
-            is_due = is_always_due or name in history.changing_unseen or history.stamps.get(name) != _stamp(tensor)
-            is_averaged = module.training and name in _AVERAGED_NAMES and tensor.is_floating_point()
-            self._buffers[number, name] = _Buffer(tensor, module, history, is_due, is_averaged)
+            is_statistic = module.training and name in _AVERAGED_NAMES
+            if is_statistic or (module.training and tensor.nbytes <= _MAX_SMALL_BYTES):
+                is_averaged = is_statistic and tensor.is_floating_point() and not is_synchronized(module)
+                self._buffers[number, name] = _Buffer(tensor, module, None, True, is_averaged)
+            else:
+                history = self._context.state(_Histories).by_module.setdefault(module, _History())
+                is_due = name in history.changing_unseen or history.stamps.get(name) != _stamp(tensor)
+                self._buffers[number, name] = _Buffer(tensor, module, history, is_due, False)
 
     def signature(self) -> int | None:
         """Return a number that is equal on ranks that want to synchronise the same buffers, or None for no buffers."""
-        due = [(key, buffer.layout, buffer.is_averaged) for key, buffer in self._buffers.items() if buffer.is_due]
-        return zlib.crc32(repr(due).encode()) if due else None
+        # Only numbers hash alike in every process.
+        due = [
+            hash((number, len(name), tensor.shape, tensor.nbytes, tensor.is_cpu, is_averaged))
+            for (number, name), (tensor, _, _, is_due, is_averaged) in self._buffers.items()
+            if is_due
+        ]
+        return hash(tuple(due)) if due else None
 
-    def run(self, name: str, agreement: Agreement, weight: Factor, *, compare_checksums: bool) -> None:
-        """All ranks call this together. `name` is the public call's. A rank with weight 0 adds nothing."""
-        call = Call(f"{name}, for the buffers")
+    @torch.no_grad()
+    def pack(self, name: str, agreement: Agreement, own: Contribution, compare_checksums: bool) -> list[torch.Tensor]:
+        """Return flat tensors whose sums over the ranks `unpack` takes. All ranks call this together."""
         if compare_checksums or not agreement.have_same_buffers:
-            is_averaged = self._agree_on_buffers(call, compare_checksums)
+            is_averaged = self._agree_on_buffers(Call(f"{name}, for the buffers"), compare_checksums)
         else:
             is_averaged = {key: buffer.is_averaged for key, buffer in self._buffers.items() if buffer.is_due}
-        if is_averaged:
-            averaged = [key for key in is_averaged if is_averaged[key]]
-            copied = [key for key in is_averaged if not is_averaged[key]]
-            results = self._reduce(call, averaged, copied, agreement, weight)
-            self._write(averaged + copied, results)
+        keys = list(is_averaged)
+        tensors = [self._buffers[key].tensor for key in keys]
+        flats = []
+        for group in group_indices([(is_averaged[key], each.dtype, each.is_cpu) for key, each in zip(keys, tensors)]):
+            is_mean = is_averaged[keys[group[0]]]
+            self._packed.append(([keys[index] for index in group], is_mean))
+            flat = complex_to_real(compat.flatten_all([tensors[index] for index in group])).view(-1)
+            if (
+                is_mean
+            ):  # In the widest type, the mean of equal values is that value again. The last entry counts ranks.
+                flat = flat.to(torch.float64 if flat.is_cpu else self._context.backend.widest_float)
+                flats.append(apply_weight(torch.cat([flat, flat.new_ones(1)]), own.counts | own.is_first))
+            else:  # A sum in which only one rank has values lets all buffers travel with the gradients.
+                flat = flat.to(accumulation_dtype(self._context, flat, "sum"), copy=True)
+                flats.append(apply_weight(flat, own.is_first))
+        return flats
+
+    def unpack(self, sums: list[torch.Tensor]) -> None:
+        for (keys, is_mean), flat in zip(self._packed, sums):
+            tensors = [self._buffers[key].tensor for key in keys]
+            flat = flat[:-1] / flat[-1] if is_mean else flat
+            flat = restore_dtype(flat.view(-1, 2) if tensors[0].is_complex() else flat, tensors[0])
+            self._write(keys, compat.unflatten_all(flat, tensors))
         for (_, buffer_name), buffer in self._buffers.items():
-            buffer.history.stamps[buffer_name] = _stamp(buffer.tensor)
+            if buffer.history is not None:
+                buffer.history.stamps[buffer_name] = _stamp(buffer.tensor)
+            if is_synchronized(buffer.module):
+                vars(buffer.module)["forward"].has_run_alone = False
 
     def _agree_on_buffers(self, call: Call, compare_checksums: bool) -> dict[_Key, bool]:
         """Return the buffers to synchronise, each with whether it is averaged."""
+        for number, module in self._synchronized:  # Another rank may have run one inside `solo()`.
+            for name, tensor in compat.own_buffers(module).items():
+                if tensor is not None:
+                    self._buffers[number, name] = _Buffer(tensor, module, None, False, False)
         quiet = {key: buffer.tensor for key, buffer in self._buffers.items() if compare_checksums and not buffer.is_due}
         sums = dict(zip(quiet, checksums(self._context, list(quiet.values()))))
         reports = {
@@ -117,68 +151,27 @@ class BufferSync:
         }
         is_averaged, changed_unseen = self._context.channel.all_reduce(call, reports, _choose_buffers)
         for key in changed_unseen:
-            self._buffers[key].history.changing_unseen.add(key[1])
+            if (history := self._buffers[key].history) is not None:
+                history.changing_unseen.add(key[1])
         return is_averaged
 
-    def _reduce(
-        self, call: Call, averaged: list[_Key], copied: list[_Key], agreement: Agreement, weight: Factor
-    ) -> list[torch.Tensor]:
-        """Return the new values of the averaged buffers, and then those of the copied ones."""
-        context = self._context
-        is_source = self._is_source(agreement, weight)
-        # If every weight is 0, the source's values are kept.
-        counts = is_source | (weight != 0)
-        originals = [self._buffers[key].tensor for key in averaged + copied]
-        staged = [complex_to_real(tensor) for tensor in staging.stage(context, originals)]
-        # In the widest type, the mean of equal values is that value again.
-        widest = context.backend.widest_float
-        wide = [tensor.to(torch.float64 if tensor.is_cpu else widest) for tensor in staged[: len(averaged)]]
-        # A sum in which only one rank has values lets all buffers travel together.
-        own = [_keep_if(is_source, tensor) for tensor in staged[len(averaged) :]]
-
-        buckets: list[tuple[Bucket, list[int]]] = []  # Each has its indices into `originals`.
-        for tensors, first, op, op_weight in ((wide, 0, "mean", counts * 1.0), (own, len(averaged), "sum", None)):
-            for indices in plan_buckets(tensors):
-                bucket = Bucket(context, [tensors[index] for index in indices], op, op_weight)
-                buckets.append((bucket, [first + index for index in indices]))
-        if any(bucket.flat.is_cpu for bucket, _ in buckets):
-            all_reduce_buckets(context, call, [bucket for bucket, _ in buckets])
-        else:
-            for bucket, _ in buckets:
-                bucket.all_reduce()
-
-        results = list(staged)
-        for bucket, indices in buckets:
-            for index, result in zip(indices, bucket.unpack()):
-                results[index] = restore_dtype(result, originals[index])
-        return staging.restore_devices(context, results, originals)
-
-    def _is_source(self, agreement: Agreement, weight: Factor) -> Any:
-        """Whether this is the lowest rank whose weight is not 0. If any weight is on a device, so is the answer."""
-        context = self._context
-        if agreement.divisor is not None:
-            return context.rank == (agreement.first_contributor or 0)
-        is_own = torch.arange(context.world_size, device=context.comm_device) == context.rank
-        contributes = context.communicator.all_reduce((is_own & (weight != 0)).float(), "sum")
-        return contributes.argmax() == context.rank
-
     def _write(self, keys: list[_Key], results: list[torch.Tensor]) -> None:
+        targets, sources = [], []
         replacements: dict[int, torch.Tensor] = {}  # By the old tensor's id, so that shared buffers stay shared.
         for key, result in zip(keys, results):
             buffer = self._buffers[key]
-            if buffer.is_averaged or not compat.is_held_by_torch(buffer.tensor):
-                overwrite(buffer.tensor.data, result)  # Through `.data`, which autograd's check of versions ignores.
-                continue
-            # A backward pass that is still to come needs the values that this rank's forward pass used.
-            replacement = replacements.setdefault(id(buffer.tensor), result.clone())
-            compat.own_buffers(buffer.module)[key[1]] = replacement
-            self._buffers[key] = buffer._replace(tensor=replacement)
-
-
-def _keep_if(condition: bool | torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    if isinstance(condition, torch.Tensor):
-        return torch.where(condition.to(tensor.device), tensor, torch.zeros_like(tensor))
-    return tensor if condition else torch.zeros_like(tensor)
+            if not buffer.is_averaged and compat.is_held_by_torch(buffer.tensor):
+                # A backward pass that is still to come needs the values that this rank's forward pass used.
+                replacement = replacements.setdefault(id(buffer.tensor), result.clone())
+                compat.own_buffers(buffer.module)[key[1]] = replacement
+                self._buffers[key] = buffer._replace(tensor=replacement)
+            elif buffer.tensor.is_contiguous():
+                targets.append(buffer.tensor.data)  # Autograd's check of versions ignores a change through `.data`.
+                sources.append(result)
+            else:
+                overwrite(buffer.tensor.data, result)
+        if targets:
+            compat.copy_all(targets, sources)
 
 
 def _can_synchronize(tensor: torch.Tensor) -> bool:

@@ -1,20 +1,23 @@
-"""Reads a loss's autograd graph, to learn before the backward pass what it will do."""
+"""Walks a loss's autograd graph, to learn before the backward pass what it will do."""
 
 import zlib
 from typing import Any
 
 import torch
+from torch import nn
 from torch.autograd.graph import GradientEdge
 
+from .._loss.nodes import is_custom_function, operator_of
 from .._ops.all_gather import collective_name
 from .._utils import compat
+from .._utils.tensors import is_sharded
+from .registry import Registry
+from .torch_wrappers import ddp_parameter_ids
 
-# These nodes compute a weight's gradient into new memory, which no other gradient shares.
-_ALLOCATING_NODES = {"AddmmBackward0", "MmBackward0", "ConvolutionBackward0", "EmbeddingBackward0", "LinearBackward0"}
-# These pass on a view or a copy of the gradient that they get.
-_FORWARDING_NODES = {"TBackward0", "ToCopyBackward0"}
-_EMBEDDING_NODES = {"EmbeddingBackward0", "EmbeddingBagBackward0"}
-_COMPILED_NODE = "CompiledFunctionBackward"
+_EMBEDDINGS = ("Embedding", "EmbeddingBag")
+_BATCH_NORMS = ("NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm", "NativeBatchNormLegit", "BatchNormWithUpdate")
+_COMPILED = "CompiledFunctionBackward"
+_plain_types: set[type] = set()  # The nodes that need no closer look, which is nearly all.
 
 
 class Graph:
@@ -26,77 +29,102 @@ class Graph:
     """
 
     def __init__(self, loss: torch.Tensor, inputs: Any = None) -> None:
-        self.leaves: list[torch.Tensor] = []
-        self.leaf_nodes: list[Any] = []  # For each leaf, the node that adds to its `.grad`.
+        self.root = loss.grad_fn or (torch.autograd.graph.get_gradient_edge(loss).node if loss.requires_grad else None)
+        self.nodes: list[Any] = []
+        self.leaves: dict[Any, torch.Tensor] = {}  # By the node that adds to each one's `.grad`.
         self.sparse_leaf_ids: set[int] = set()
-        self.collectives: list[str] = []  # The calls whose backward pass communicates.
+        self.collectives: dict[Any, str] = {}  # The nodes that communicate, each with its call's name.
+        self.batch_norms: list[Any] = []  # Those that are not synchronised, and TorchScript's, which may hide one.
         # Such a function may give no gradient, or run a backward pass of its own, as reentrant checkpointing does.
         self.has_custom_functions = False
-        self._parents: dict[Any, Any] = {}  # For each node, the one from which it was first reached.
-        if loss.requires_grad:
-            self._walk(loss.grad_fn or torch.autograd.graph.get_gradient_edge(loss).node)
+        if self.root is not None:
+            self._walk()
         if inputs is not None:
             self._keep_only(inputs)
+        self.has_gathers = any(hasattr(node, "local_rows") for node in self.collectives)
 
-    @property
-    def nodes(self) -> list[Any]:
-        return list(self._parents)
-
-    def _walk(self, root: Any) -> None:
-        parents = self._parents
-        parents[root] = None
-        stack = [root]
-        while stack:
-            node = stack.pop()
-            kind = type(node).__name__
-            if kind == "AccumulateGrad":
-                self._visit_leaf(node)
-                continue
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
-                self._visit_custom_function(node, kind)
-            elif kind in _EMBEDDING_NODES and compat.saved_argument(node, "sparse"):
-                self.sparse_leaf_ids.add(id(getattr(node.next_functions[0][0], "variable", None)))
+    def _walk(self) -> None:
+        nodes = self.nodes
+        seen = {None, self.root}
+        nodes.append(self.root)
+        for node in nodes:  # The list grows.
             for child, _ in node.next_functions:
-                if child is not None and child not in parents:
-                    parents[child] = node
-                    stack.append(child)
+                if child not in seen:
+                    seen.add(child)
+                    nodes.append(child)
+        for node in [node for node in nodes if type(node) not in _plain_types]:
+            self._visit(node)
 
-    def _visit_leaf(self, node: Any) -> None:
-        leaf = node.variable
-        if leaf.requires_grad:  # It may have been frozen since the forward pass.
-            self.leaves.append(leaf)
-            self.leaf_nodes.append(node)
-            if leaf.layout is not torch.strided:
-                self.sparse_leaf_ids.add(id(leaf))
-
-    def _visit_custom_function(self, node: Any, kind: str) -> None:
-        if name := collective_name(node):
-            self.collectives.append(name)
-        elif kind != _COMPILED_NODE:
-            self.has_custom_functions = True
+    def _visit(self, node: Any) -> None:
+        operator = operator_of(node)
+        if operator == "AccumulateGrad":
+            leaf = node.variable
+            if leaf.requires_grad:  # It may have been frozen since the forward pass.
+                self.leaves[node] = leaf
+                if leaf.layout is not torch.strided:
+                    self.sparse_leaf_ids.add(id(leaf))
+        elif is_custom_function(node):
+            if name := collective_name(node):
+                self.collectives[node] = name
+            elif operator != _COMPILED:
+                self.has_custom_functions = True
+        elif operator in _EMBEDDINGS:
+            if compat.saved_argument(node, "sparse"):
+                self.sparse_leaf_ids.add(id(getattr(node.next_functions[0][0], "variable", None)))
+        elif operator in _BATCH_NORMS or operator == "CppFunction":
+            self.batch_norms.append(node)
+        else:
+            _plain_types.add(type(node))
 
     def _keep_only(self, inputs: Any) -> None:
         if isinstance(inputs, torch.Tensor | GradientEdge):
             inputs = [inputs]
         listed = inputs.values() if isinstance(inputs, dict) else inputs
-        wanted_ids = {id(each.node if isinstance(each, GradientEdge) else each) for each in listed}
-        kept = [
-            (leaf, node)
-            for leaf, node in zip(self.leaves, self.leaf_nodes)
-            if id(leaf) in wanted_ids or id(node) in wanted_ids
-        ]
-        self.leaves = [leaf for leaf, _ in kept]
-        self.leaf_nodes = [node for _, node in kept]
+        wanted = {id(each.node if isinstance(each, GradientEdge) else each) for each in listed}
+        self.leaves = {node: leaf for node, leaf in self.leaves.items() if id(leaf) in wanted or id(node) in wanted}
 
-    def owns_its_memory(self, leaf_node: Any) -> bool:
-        """Whether this leaf's new gradient may be overwritten. Others can be views of one that is still needed."""
-        node, parent = leaf_node, self._parents[leaf_node]
-        while type(parent).__name__ in _FORWARDING_NODES:
-            node, parent = parent, self._parents[parent]
-        kind = type(parent).__name__
-        is_added_term = kind == "AddmmBackward0" and parent.next_functions[0][0] is node
-        return kind in _ALLOCATING_NODES and not is_added_term
+    def nodes_above_collectives(self) -> set[Any]:
+        """Return the nodes that this rank's own loss reaches directly."""
+        found = set()
+        stack: list[Any] = [self.root]
+        while stack:
+            node = stack.pop()
+            if node is not None and node not in found and node not in self.collectives:
+                found.add(node)
+                stack += [child for child, _ in node.next_functions]
+        return found
 
     def signature(self) -> int:
         """Return a number that is equal for graphs of the same operators, which autograd runs in the same order."""
-        return zlib.crc32(" ".join([type(node).__name__ for node in self._parents]).encode())
+        return zlib.crc32(" ".join([type(node).__name__ for node in self.nodes]).encode())
+
+
+class Leaves:
+    """The tensors that one backward pass may give a gradient, by who reduces it."""
+
+    def __init__(self, graph: Graph, registry: Registry) -> None:
+        self.replicated: dict[int, torch.Tensor] = {}  # The parameters whose gradients devshim reduces, by index.
+        self.nodes: dict[int, Any] = {}  # For those that are known to get a dense one, the node that sets it.
+        self.hidden: dict[int, torch.Tensor] = {}  # Others that a custom function may reach.
+        self.local: list[torch.Tensor] = []  # Nobody reduces these, such as an input that needs a gradient.
+        self.has_ddp_or_fsdp = False  # Whether DDP or FSDP may average some gradients of this pass.
+
+        wrapped_ids = ddp_parameter_ids() | compat.fsdp2_parameter_ids()
+        for (node, leaf), index in zip(graph.leaves.items(), registry.indices_of(graph.leaves.values())):
+            if id(leaf) in wrapped_ids:
+                self.has_ddp_or_fsdp = True
+            elif index is not None:
+                self.replicated[index] = leaf
+                if id(leaf) not in graph.sparse_leaf_ids:
+                    self.nodes[index] = node
+            elif isinstance(leaf, nn.Parameter) and is_sharded(leaf):
+                self.has_ddp_or_fsdp = True
+            else:
+                self.local.append(leaf)
+        if graph.has_custom_functions:
+            self.has_ddp_or_fsdp = self.has_ddp_or_fsdp or bool(wrapped_ids)
+            for index, parameter in registry.parameters().items():
+                if parameter.requires_grad and id(parameter) not in wrapped_ids and index not in self.replicated:
+                    self.hidden[index] = parameter
+        # Whether `nodes` holds exactly the replicated parameters that will get a gradient.
+        self.is_predictable = len(self.nodes) == len(self.replicated) and not graph.has_custom_functions

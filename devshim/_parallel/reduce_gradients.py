@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from .._ops import staging
+from .._ops.scaling import scaled
 from .._ops.weights import Weight, apply_weight, check_weight, describe_op
 from .._runtime import Call, RankContext, current_context
+from .._runtime.current_batch import current_batches
 from .._runtime.exclusive import collective
 from .._runtime.hooks import TOOL_HOOKS
 from .._runtime.training_calls import note_reduction
@@ -17,14 +19,14 @@ from .._utils import compat
 from .._utils.arguments import check_choice
 from .._utils.errors import DevshimError
 from .._utils.tensors import expanded_dimensions
-from .agreement import Offer
-from .batch_weights import batch_details
+from .agreement import Offer, agree
 from .buffers import BufferSync
-from .drift import DriftSchedule, check_for_drift, warn_about_learning_rates
-from .optimizers import Optimizers, watch_optimizers
 from .reducer import GradientReducer
-from .registry import Registry
+from .registry import Registry, indices_in, mask_of
 from .repeated_sum import RepeatedSumGuard
+from .replicas import Replicas, watch_optimizers
+from .shares import choose_weight, contribution_of, take_latest_batch
+from .sparse import sum_sparse
 
 _NAME = "reduce_gradients()"
 
@@ -44,9 +46,13 @@ def reduce_gradients(
     Args:
         model: A module, a parameter, or an iterable of parameters.
         op: "mean" or "sum", as the loss combines its samples.
-        weight: The denominator of this rank's mean loss: its number of samples, or of tokens that are not ignored.
-            With it, the result is the gradient of the whole batch, even if the ranks have unequal parts of it. It is
-            a number or a 0-d tensor. A rank with weight 0 adds nothing. If all weights are 0, the gradients are zero.
+        weight: The denominator of this rank's mean loss, as a number or a 0-d tensor. For a mean over tokens, pass
+            their count. The default is this rank's number of samples in the batch that `loader` or `split` gave last,
+            and equal on all ranks if there is none or the loss used `gather`. A rank with weight 0 adds nothing.
+
+    Raises:
+        DevshimError: The weights differ, and the loss depends on `gather` or on synchronised batch normalisation.
+            Use `backward`, which applies the weights first.
 
     Example:
         >>> model = devshim.replicate(torch.nn.Linear(4, 1))
@@ -70,51 +76,50 @@ def _reduce_on_ranks(context: RankContext, model: Any, op: str, weight: Weight) 
     named = _named_parameters(model)
     parameters = list(named.values())
     descriptions = [staging.describe_tensor(name, parameter) for name, parameter in named.items()]
-    call = Call(_NAME, (describe_op(op, weight), *descriptions, *batch_details(context)))
-    _refuse_deferred(context.state(Registry), parameters)
-    if isinstance(weight, torch.Tensor) and not staging.stays_on_device(context, weight):
-        weight = check_weight(context.backend.download([weight])[0], op)
-    weight = 1.0 if weight is None else weight
-
-    watch_optimizers()
-    optimizers, schedule = context.state(Optimizers), context.state(DriftSchedule)
-    is_check_step = schedule.is_next_a_check()
-    buffers = BufferSync(context, enumerate(model.modules()) if isinstance(model, nn.Module) else ())
-    grads = {index: parameter.grad for index, parameter in enumerate(parameters) if parameter.grad is not None}
-    offer = Offer.of_gradients(grads)._replace(
-        weight=weight if isinstance(weight, float) else None,
-        buffers_signature=buffers.signature(),
-        learning_rates=optimizers.learning_rates(read_devices=is_check_step),
-    )
-    reducer = GradientReducer(context, call, op, weight, offer, parameters.__getitem__)
-    writable = _writable_gradients(grads)
-    for index, grad in grads.items():
-        reducer.add(index, grad.detach(), may_overwrite=index in writable)
-    results = reducer.finish()
-    _write_back(parameters, results, writable)
-    optimizers.reduced_ids.update(map(id, parameters))
-
-    agreement = reducer.agreement()
-    if agreement.have_buffers or is_check_step:
-        buffers.run(_NAME, agreement, weight, compare_checksums=is_check_step)
-    warn_about_learning_rates(context, agreement)
-    schedule.num_reductions += 1
-    if is_check_step:
-        check_for_drift(context, _NAME, parameters)
-    if op == "sum":
-        guard = context.state(RepeatedSumGuard)
-        guard.check(context, parameters)
-        watchable = (parameters[index] for index, grad in results.items() if not grad.is_sparse)
-        if (watched := next((p for p in watchable if p.requires_grad), None)) is not None:
-            guard.watch(watched)
-
-
-def _refuse_deferred(registry: Registry, parameters: list[torch.Tensor]) -> None:
-    if registry.deferred and not registry.deferred.keys().isdisjoint(registry.indices_of(parameters)):
+    registry, replicas, guard = context.state(Registry), context.state(Replicas), context.state(RepeatedSumGuard)
+    indices = registry.indices_of(parameters)
+    batch, batches = take_latest_batch(context), current_batches(context)
+    call = Call(_NAME, (describe_op(op, weight), *descriptions, *batch.details))
+    if weight is None and batches.has_mixed_by_gather:
+        weight = 1.0  # Each rank's loss covers the whole batch.
+    refusal = guard.take_refusal(parameters) if op == "sum" else batch.doubt if weight is None else None
+    if not registry.deferred.keys().isdisjoint(indices):
         raise DevshimError(
             "These gradients come from backward(sync=False), which reduce_gradients() can't complete. Leave out "
             "sync=False in the last backward() instead."
         )
+    weight = choose_weight(context, op, weight, batch)
+
+    watch_optimizers()
+    is_check_step = replicas.is_next_a_check()
+    buffers = BufferSync(context, enumerate(model.modules()) if isinstance(model, nn.Module) else ())
+    grads = {position: each.grad for position, each in enumerate(parameters) if each.grad is not None}
+    offer = Offer(
+        weight=weight if isinstance(weight, float) else None,
+        num_samples=batch.num_samples,
+        reached=mask_of(grads),
+        dense=mask_of([position for position, grad in grads.items() if not grad.is_sparse]),
+        buffers_signature=buffers.signature(),
+        learning_rates=replicas.learning_rates(read_devices=is_check_step),
+        needs_equal_weights=batches.has_mixed_by_gather or batches.has_mixed_by_layer,
+        refusal=refusal,
+    )
+    agreement = agree(context, call, offer)
+    own = contribution_of(context, op, weight, agreement)
+    dense = {position: parameters[position] for position in indices_in(agreement.dense)}
+    for position in dense.keys() & grads.keys() - _writable_gradients(grads):
+        parameters[position].grad = grads[position].clone()
+    reducer = GradientReducer(context, dense, own.share)
+    buffers.unpack(reducer.finish(buffers.pack(_NAME, agreement, own, is_check_step)))
+    for position in indices_in(agreement.reached & ~agreement.dense):
+        grad = scaled(grads[position], own.share) if position in grads else None
+        parameters[position].grad = sum_sparse(context, _NAME, parameters[position], grad)
+
+    by_index = {~position if i is None else i: parameters[position] for position, i in enumerate(indices)}
+    registry.watch(by_index)
+    replicas.note_reduction(context, _NAME, by_index)
+    if op == "sum" and (watched := next((each for each in dense.values() if each.requires_grad), None)) is not None:
+        guard.watch(watched)
 
 
 def _writable_gradients(grads: dict[int, torch.Tensor]) -> set[int]:
@@ -137,21 +142,6 @@ def _may_overlap(views: list[torch.Tensor]) -> bool:
         start = int(view.storage_offset())
         spans.append((start * view.element_size(), (start + last + 1) * view.element_size()))
     return any(start < previous_end for (_, previous_end), (start, _) in itertools.pairwise(sorted(spans)))
-
-
-def _write_back(parameters: list[torch.Tensor], results: dict[int, torch.Tensor], writable: set[int]) -> None:
-    """Keep each `.grad` the same tensor where possible, since the caller may hold on to it."""
-    targets, sources = [], []
-    for index, result in results.items():
-        grad = parameters[index].grad
-        if grad is None or index not in writable or result.is_sparse:
-            parameters[index].grad = result
-        elif compat.storage_id(grad) != compat.storage_id(result):
-            targets.append(grad)
-            sources.append(result)
-    if targets:
-        with torch.no_grad():
-            compat.copy_all(targets, sources)
 
 
 def _reduce_on_one_rank(model: Any, weight: Weight) -> None:

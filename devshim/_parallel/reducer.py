@@ -1,271 +1,216 @@
-"""Sums gradients over the ranks, for `backward` and `reduce_gradients`.
+"""Sums the `.grad` of some parameters over the ranks, in buckets.
 
-One exchange on the control channel tells every rank the total weight, and which parameters have a gradient on any
-rank. From that, all plan the same buckets. Each bucket's all-reduce starts when its gradients are ready and the
-buckets before it have started, so ranks whose graphs differ still run the same collectives in the same order.
-
-A small model on the CPU needs no all-reduce: its gradients travel inline, in that one exchange.
+All ranks plan the same buckets, and start them in the same order. A gradient that a rank lacks counts as zero, so ranks
+whose graphs differ still run the same collectives.
 """
 
 import collections
-import functools
+import dataclasses
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from .._ops import staging
-from .._ops.all_gather import sum_with_gradient
-from .._ops.all_reduce import all_reduce_tensors
-from .._ops.weights import divide_by_total
+from .._ops.all_reduce import sum_flat_tensors, sum_inline
+from .._ops.buckets import MAX_BUCKET_BYTES, complex_to_real, restore_dtype
+from .._ops.scaling import Factor
+from .._ops.weights import apply_weight
 from .._runtime import Call, RankContext
-from .._runtime.control import PendingAllReduce
-from .._utils.errors import MismatchError
-from .._utils.tensors import as_pickle_buffer, tensor_from_buffer
-from .agreement import Agreement, Offer, combine_offers, share_of
-from .gradient_buckets import Factor, GradientBucket, plan_gradient_buckets
-from .registry import indices_in
-from .sparse import add_gradients, scaled, sum_sparse
+from .._utils import compat
 
-# A bucket of half-precision gradients is a float32 copy until its all-reduce is over. This many exist at a time.
-_MAX_WIDENED_BUCKETS = 4
+# gloo starts a collective cheaply, and small buckets let the network start early in the backward pass.
+_MAX_CPU_BUCKET_BYTES = 4 << 20
+# These two keep the copies of the gradients from becoming a second model.
+_MAX_BUCKETS_IN_FLIGHT = 8
+_MAX_LASTING_BYTES = 64 << 20
+_CALL = Call("the sum of the gradients")
+
+
+@dataclasses.dataclass
+class _Bucket:
+    """Parameters of one dtype and device."""
+
+    indices: list[int] = dataclasses.field(default_factory=list)
+    parameters: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    num_bytes: int = 0
+    # Once it has started:
+    grads: Sequence[torch.Tensor] = ()
+    views: Sequence[torch.Tensor] = ()  # Of the flat copy. There is none if the sum is in place.
+    wait: Callable[[], object] = object
+
+    def new_flat(self, device: torch.device) -> torch.Tensor:
+        """Half precision is summed in float32."""
+        first = self.parameters[0]
+        dtype = torch.promote_types(first.dtype, torch.float32)
+        return torch.empty(self.num_bytes // first.element_size(), dtype=dtype, device=device)
+
+
+class LastingBuckets(dict[object, tuple[torch.Tensor, list[torch.Tensor]]]):
+    """Flat tensors with their views. For small parameters, making the views costs more than copying into them."""
 
 
 class GradientReducer:
-    """One reduction. Call `add` with each local gradient, and then `finish`. The caller holds the channel's lock.
-
-    To overlap communication with the backward pass, call `send_offer` before it.
-
-    Each result is the sum over the ranks of `grad * share * extra_factor / applied_scale`, plus the deferred parts.
+    """One sum, which is written into each `.grad` and is also left in `results`. The caller holds the channel's lock.
 
     Args:
         context: This rank's context.
-        call: What all ranks must be doing.
-        op: "mean" or "sum".
-        weight: This rank's weight, which is 1 or 0 in a sum.
-        offer: What this rank tells the others.
-        find_parameter: Returns the parameter with an index.
+        parameters: By index, in the order in which their gradients are expected.
+        factor: What this rank's gradients are multiplied by.
+        takes_gradients: Set each `.grad` to None when its bucket starts, so that what comes later is kept apart.
+        keeps_gradients_whole: Change a gradient only once its sum has come, in case the backward pass fails.
     """
 
     def __init__(
         self,
         context: RankContext,
-        call: Call,
-        op: str,
-        weight: Factor,
-        offer: Offer,
-        find_parameter: Callable[[int], torch.Tensor],
+        parameters: Mapping[int, torch.Tensor],
+        factor: Factor = 1.0,
+        takes_gradients: bool = False,
+        keeps_gradients_whole: bool = False,
     ) -> None:
-        # What the gradients that `add` gets are already multiplied by. None means this rank's share.
-        self.applied_scale: float | None = offer.applied_scale
-        self.extra_factor = 1.0  # The results are multiplied by this too.
-        # Returns this rank's part from earlier backward passes, which is added as it is.
-        self.take_deferred: Callable[[int], torch.Tensor | None] = lambda index: None
+        self.results: dict[int, torch.Tensor] = {}
+        self.waiting = collections.deque(_plan_buckets(context, parameters))
+        num_bytes = sum([bucket.num_bytes for bucket in self.waiting])
+        self._is_small = context.comm_device.type == "cpu" and staging.can_send_inline(context, num_bytes)
+        self.can_start_early = len(self.waiting) > 1 and not (self._is_small or context.backend.is_lazy)
         self._context = context
-        self._call = call
-        self._op = op
-        self._weight = weight
-        self._offer = offer
-        self._find_parameter = find_parameter
-        self._exchange: PendingAllReduce[tuple[object, ...], Agreement] | None = None
-        self._share: Factor | None = None
-        self._grads: dict[int, torch.Tensor] = {}  # Those that no bucket has taken yet.
-        self._overwritable: set[int] = set()
-        self._awaited: set[int] = set()  # The gradients that the backward pass has yet to give.
-        self._buckets: list[GradientBucket] | None = None
-        self._num_started = 0
-        self._widened: collections.deque[GradientBucket] = collections.deque()
+        self._factor = factor
+        self._takes_gradients = takes_gradients
+        self._keeps_gradients_whole = keeps_gradients_whole
+        self._in_flight: collections.deque[_Bucket] = collections.deque()
         self._lock = threading.Lock()  # Autograd has a thread for each device.
 
-    @property
-    def is_small(self) -> bool:
-        """Whether this rank's gradients could travel inline."""
-        return self._fits_inline(self._offer.dense_bytes)
-
-    @property
-    def has_sent_offer(self) -> bool:
-        return self._exchange is not None
-
-    def _fits_inline(self, num_bytes: int) -> bool:
-        return self._context.comm_device.type == "cpu" and staging.can_send_inline(self._context, num_bytes)
-
-    def send_offer(self) -> None:
-        combine = functools.partial(combine_offers, self._op)
-        self._exchange = PendingAllReduce(self._context.channel, self._call, tuple(self._offer), combine)
-
-    def agreement(self) -> Agreement:
-        """Wait for the other ranks' offers."""
-        if self._exchange is None:
-            self.send_offer()
-        assert self._exchange is not None
-        agreement = self._exchange.wait()
-        if not agreement.have_same_sizes:
-            raise MismatchError(
-                f"In {self._call.name}, the ranks' parameters have different shapes or dtypes. Make the same changes "
-                "to the model on every rank, before replicate()."
-            )
-        return agreement
-
-    def share(self) -> Factor:
-        """Return what this rank's gradients count for in the result. It is a tensor if any rank's weight is."""
-        if self._share is None:
-            divisor = self.agreement().divisor
-            if divisor is not None:
-                self._share = share_of(float(self._weight), divisor)
-            else:
-                weight = self._weight_on_device()
-                total = self._context.communicator.all_reduce(weight.clone(), "sum")
-                self._share = divide_by_total(weight, total, zero_if_no_weight=True)[0]
-        return self._share
-
-    def _weight_on_device(self) -> torch.Tensor:
-        device, dtype = self._context.comm_device, self._context.backend.widest_float
-        if isinstance(self._weight, torch.Tensor):
-            return self._weight.to(device, dtype, copy=True).reshape(1)
-        return torch.full((1,), self._weight, dtype=dtype, device=device)
-
-    def factor(self) -> Factor:
-        """Return what the gradients that `add` gets must still be multiplied by."""
-        share = self.share()
-        return self.extra_factor if self.applied_scale is None else share * self.extra_factor / self.applied_scale
-
-    def expect(self, indices: set[int]) -> None:
-        """From now on, `add` starts each bucket that has none of these gradients still to come."""
-        self._awaited = indices
-
-    def add(self, index: int, grad: torch.Tensor | None, may_overwrite: bool = False) -> None:
+    @torch.no_grad()
+    def start_while(self, is_ready: Callable[[list[int]], bool] = bool) -> None:
+        """Start the next buckets, while all gradients with their indices are final. A lazy device starts none."""
         with self._lock:
-            if grad is not None:
-                self._grads[index] = grad
-                if may_overwrite:
-                    self._overwritable.add(index)
-            if index in self._awaited:
-                self._awaited.remove(index)
-                if self._exchange is not None and self._exchange.poll() and self.agreement().can_overlap:
-                    self._start_ready_buckets()
+            while self.waiting and not self._context.backend.is_lazy and is_ready(self.waiting[0].indices):
+                self._start(self.waiting[0])
+                self._in_flight.append(self.waiting.popleft())
+                if len(self._in_flight) > _MAX_BUCKETS_IN_FLIGHT:
+                    self._finish_oldest()
 
-    def _dense_parameters(self, mask: int) -> dict[int, torch.Tensor]:
-        return {index: self._find_parameter(index) for index in indices_in(mask)}
+    @torch.no_grad()
+    def finish(self, others: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
+        """Sum the remaining gradients, and these other flat tensors with them. Return the others' sums."""
+        self.start_while()
+        context, sums = self._context, [*others, *map(self._flatten_lazily, self.waiting)]
+        if sums and all(each.is_cpu for each in sums) and staging.can_send_inline(context, sum(e.nbytes for e in sums)):
+            sum_inline(context, _CALL, sums)
+        else:
+            sums = sum_flat_tensors(context, sums)
+        for flat in sums[len(others) :]:
+            self._unflatten_lazily(self.waiting.popleft(), flat)
+        while self._in_flight:
+            self._finish_oldest()
+        return sums[: len(others)]
 
-    def _planned_buckets(self) -> list[GradientBucket]:
-        """This is empty if the gradients are small enough for the control channel."""
-        if self._buckets is None:
-            parameters = self._dense_parameters(self.agreement().dense)
-            is_small = self._fits_inline(sum(parameter.nbytes for parameter in parameters.values()))
-            self._buckets = [] if is_small else plan_gradient_buckets(self._context, parameters)
-        return self._buckets
+    def _start(self, bucket: _Bucket) -> None:
+        bucket.grads = grads = _dense_gradients(bucket.parameters)
+        if len(grads) == 1 and self._can_sum_in_place(grads[0]):
+            flat = grads[0].view(-1)
+        else:
+            flat, bucket.views = self._flat_for(bucket)
+            compat.copy_all(bucket.views, grads)
+        flat = self._scaled(_as_real(flat))
+        if self._is_small:
+            sum_inline(self._context, _CALL, [flat])
+        else:
+            bucket.wait = self._context.communicator.start_sum(flat)
+        if self._takes_gradients:
+            _set_gradients(bucket.parameters, [None] * len(grads))
 
-    def _start_ready_buckets(self, may_wait: bool = True) -> None:
-        buckets = self._planned_buckets()
-        while self._num_started < len(buckets) and self._awaited.isdisjoint(buckets[self._num_started].indices):
-            bucket = buckets[self._num_started]
-            may_overwrite = bucket.indices[0] in self._overwritable
-            bucket.fill(*self._take_dense(bucket.indices), may_overwrite=may_overwrite)
-            bucket.start()
-            self._num_started += 1
-            if bucket.is_widened:
-                self._widened.append(bucket)
-            if may_wait and len(self._widened) > _MAX_WIDENED_BUCKETS:
-                self._widened.popleft().wait()
+    def _can_sum_in_place(self, grad: torch.Tensor) -> bool:
+        is_plain = grad.dtype in (torch.float32, torch.float64) and grad.device == self._context.comm_device
+        return is_plain and not self._keeps_gradients_whole and grad.is_contiguous() and compat.owns_its_storage(grad)
 
-    def _take_dense(self, indices: list[int]) -> tuple[list[torch.Tensor | None], Factor]:
-        """Return these local gradients, and what they must still be multiplied by."""
-        factor = self.factor()
-        if self.agreement().deferred:
-            return [self._take_scaled(index, is_sparse=False) for index in indices], 1.0
-        return [self._take(index, is_sparse=False) for index in indices], factor
+    def _flat_for(self, bucket: _Bucket) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        lasting = self._context.state(LastingBuckets)
+        key = (bucket.indices[0], bucket.parameters[0].dtype, *[parameter.shape for parameter in bucket.parameters])
+        if (found := lasting.get(key)) is None:
+            flat = bucket.new_flat(self._context.comm_device)
+            found = flat, compat.unflatten_all(flat, bucket.parameters)
+            if (
+                len(bucket.indices) > 1
+                and sum(each.nbytes for each, _ in (*lasting.values(), found)) < _MAX_LASTING_BYTES
+            ):
+                lasting[key] = found
+        return found
 
-    def _take(self, index: int, is_sparse: bool) -> torch.Tensor | None:
-        grad = self._grads.get(index)
-        return self._grads.pop(index) if grad is not None and grad.is_sparse == is_sparse else None
+    def _scaled(self, flat: torch.Tensor) -> torch.Tensor:
+        if isinstance(self._factor, torch.Tensor) or self._factor != 1:
+            apply_weight(flat, self._factor)
+        return flat
 
-    def _take_scaled(self, index: int, is_sparse: bool) -> torch.Tensor | None:
-        """Return a local gradient as it counts in the sum, with its deferred part."""
-        grad = self._take(index, is_sparse)
-        deferred = self.take_deferred(index) if self.agreement().deferred >> index & 1 else None
-        if deferred is not None and deferred.is_sparse != is_sparse:
-            deferred = deferred.to_sparse(1) if is_sparse else deferred.to_dense()
-        if grad is None:
-            return deferred
-        grad = scaled(grad, self.factor())
-        return grad if deferred is None else grad + deferred.to(grad.device)
+    def _finish_oldest(self) -> None:
+        bucket = self._in_flight.popleft()
+        bucket.wait()
+        if bucket.views:
+            compat.copy_all(bucket.grads, bucket.views)
+        self.results.update(zip(bucket.indices, bucket.grads))
 
-    def finish(self) -> dict[int, torch.Tensor]:
-        """Return the reduced gradient of each parameter that has one on any rank, by index."""
-        self._awaited = set()
-        if self._context.backend.is_lazy:  # If the gradients leave the device, they do so in one transfer.
-            self._grads = dict(zip(self._grads, staging.stage(self._context, list(self._grads.values()))))
-        can_go_inline = self._exchange is None and self.is_small and not self._offer.deferred
-        results = self._reduce_inline() if can_go_inline else None
-        if results is None:
-            self.share()  # This may be a collective, so it doesn't depend on having a gradient.
-            results = self._reduce_buckets() if self._planned_buckets() else self._reduce_small()
-        for index in indices_in(self.agreement().sparse):
-            grad = self._take_scaled(index, is_sparse=True)
-            summed = sum_sparse(self._context, self._call.name, self._find_parameter(index), grad)
-            results[index] = add_gradients(results.get(index), summed)
-        return results
+    # On a lazy device, writing to a view copies the whole bucket, and a gradient that is kept is the graph's output.
 
-    def _reduce_inline(self) -> dict[int, torch.Tensor] | None:
-        """Send the gradients with the offer. Return None if the other ranks didn't send the same ones."""
-        buckets = plan_gradient_buckets(self._context, self._dense_parameters(self._offer.dense))
-        payload = []
-        for bucket in buckets:
-            bucket.fill([self._grads.get(index) for index in bucket.indices], 1.0)
-            dtype_name = "float64" if bucket.flat.dtype is torch.float64 else "float32"
-            payload.append((dtype_name, as_pickle_buffer(bucket.flat)))
-        self._offer = self._offer._replace(inline=payload)
-        buffers = self.agreement().inline
-        if buffers is None:
-            return None
-        for bucket, buffer in zip(buckets, buffers):
-            bucket.flat = tensor_from_buffer(buffer, bucket.flat.dtype)
-        return self._collect(buckets)
+    def _flatten_lazily(self, bucket: _Bucket) -> torch.Tensor:
+        flat = complex_to_real(compat.flatten_all(_dense_gradients(bucket.parameters))).view(-1)
+        _set_gradients(bucket.parameters, [None] * len(bucket.parameters))
+        return self._scaled(flat.to(torch.promote_types(flat.dtype, torch.float32), copy=True))
 
-    def _reduce_small(self) -> dict[int, torch.Tensor]:
-        """Reduce in a second exchange, which is faster than an all-reduce."""
-        buckets = plan_gradient_buckets(self._context, self._dense_parameters(self.agreement().dense))
-        if not buckets:
-            return {}
-        for bucket in buckets:
-            bucket.fill(*self._take_dense(bucket.indices))
-        flats, _ = all_reduce_tensors(self._context, Call(self._call.name), [bucket.flat for bucket in buckets], "sum")
-        for bucket, flat in zip(buckets, flats):
-            bucket.flat = flat
-        return self._collect(buckets)
+    def _unflatten_lazily(self, bucket: _Bucket, flat: torch.Tensor) -> None:
+        first = bucket.parameters[0]
+        flat = restore_dtype(flat.view(-1, 2) if first.is_complex() else flat, first)
+        grads = [view.clone() for view in compat.unflatten_all(flat, bucket.parameters)]
+        self.results.update(zip(bucket.indices, grads))
+        if not self._takes_gradients:
+            _set_gradients(bucket.parameters, grads)
 
-    def _reduce_buckets(self) -> dict[int, torch.Tensor]:
-        self._start_ready_buckets()
-        return self._collect(self._planned_buckets())
+    def give_up(self) -> None:
+        """After a failed backward pass, give the gradients whose sums have not come back to their parameters."""
+        self._context.states.pop(LastingBuckets, None)  # Those sums may still be written.
+        for bucket in self._in_flight:
+            _set_gradients(bucket.parameters, bucket.grads)
 
-    def _collect(self, buckets: list[GradientBucket]) -> dict[int, torch.Tensor]:
-        indices = [index for bucket in buckets for index in bucket.indices]
-        parameters = [parameter for bucket in buckets for parameter in bucket.parameters]
-        results = [result for bucket in buckets for result in bucket.results()]
-        if any(bucket.flat.device != bucket.parameters[0].device for bucket in buckets):
-            results = staging.restore_devices(self._context, results, parameters)
-        return dict(zip(indices, map(_with_strides_of, parameters, results)))
-
-    def finish_with_graph(self) -> dict[int, torch.Tensor]:
-        """Like `finish`, for gradients that autograd must be able to differentiate again."""
-        agreement = self.agreement()
-        parameters = self._dense_parameters(agreement.dense | agreement.sparse)
-        self._grads = {index: grad.to_dense() if grad.is_sparse else grad for index, grad in self._grads.items()}
-        local = [self._take_scaled(index, is_sparse=False) for index in parameters]
-        grads = [torch.zeros_like(like) if grad is None else grad for grad, like in zip(local, parameters.values())]
-        if not grads:
-            return {}
-        summed = sum_with_gradient(self._context, "backward(create_graph=True)", grads)
-        return dict(zip(parameters, summed))
-
-    def abandon(self) -> None:
-        """After a failed backward pass, start the remaining all-reduces, for which the other ranks may be waiting."""
-        self._awaited = set()
-        self._grads.clear()
-        self.take_deferred = lambda index: None
-        self._start_ready_buckets(may_wait=False)
+    def release_other_ranks(self) -> None:
+        """After a failed backward pass, start the remaining sums, for which the other ranks may be waiting."""
+        context = self._context
+        for bucket in () if self._is_small else self.waiting:
+            context.communicator.start_sum(_as_real(bucket.new_flat(context.comm_device).zero_()))
 
 
-def _with_strides_of(parameter: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
-    """Fused optimizers need a gradient in its parameter's memory format."""
-    return grad if parameter.is_contiguous() else torch.empty_like(parameter).copy_(grad)
+def _dense_gradients(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    grads: list[Any] = [parameter.grad for parameter in parameters]
+    for position, grad in enumerate(grads):
+        if grad is None or grad.is_sparse:
+            parameter = parameters[position]
+            grads[position] = parameter.grad = torch.zeros_like(parameter) if grad is None else grad.to_dense()
+    return grads
+
+
+def _set_gradients(parameters: list[torch.Tensor], grads: Sequence[torch.Tensor | None]) -> None:
+    for parameter, grad in zip(parameters, grads):
+        parameter.grad = grad
+
+
+def _as_real(flat: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+
+
+def _plan_buckets(context: RankContext, parameters: Mapping[int, torch.Tensor]) -> list[_Bucket]:
+    max_bytes = _MAX_CPU_BUCKET_BYTES if context.comm_device.type == "cpu" else MAX_BUCKET_BYTES
+    full = []
+    filling: dict[tuple[torch.dtype, bool], _Bucket] = collections.defaultdict(_Bucket)
+    for index, parameter in parameters.items():
+        num_bytes = parameter.nbytes
+        if 2 * num_bytes >= max_bytes:  # It is not worth copying.
+            full.append(_Bucket([index], [parameter], num_bytes))
+            continue
+        kind = (parameter.dtype, parameter.is_cpu)
+        bucket = filling[kind]
+        bucket.indices.append(index)
+        bucket.parameters.append(parameter)
+        bucket.num_bytes += num_bytes
+        if bucket.num_bytes >= max_bytes:
+            full.append(filling.pop(kind))
+    return [*full, *filling.values()]

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -16,10 +16,11 @@ from torch import nn
 
 from .._runtime import RankContext
 from .._utils import compat
+from .._utils.errors import DevshimError
 from .names import describe_parameter
 
-# Takes the loss, and whether this rank has weight 0. The backward pass runs inside the context that it returns.
-AroundBackward = Callable[[torch.Tensor, bool], contextlib.AbstractContextManager[None]]
+# Takes the loss. The backward pass runs inside the context that it returns, which gives the whole parameters.
+AroundBackward = Callable[[torch.Tensor], contextlib.AbstractContextManager[list[nn.Parameter]]]
 
 
 def mask_of(indices: Iterable[int]) -> int:
@@ -53,21 +54,38 @@ class _Slot:
 
     def __init__(self, name: str, parameter: torch.Tensor, module: nn.Module | None = None, key: str = "") -> None:
         self.name = name  # As messages show it.
-        self.find: Callable[[], torch.Tensor | None]
-        self._is_in_module = module is not None
+        self.parameter_id = id(parameter)  # When it was last seen.
+        self.watched_id: int | None = None  # That of the parameter that has the hook.
+        self.find: Callable[[], torch.Tensor | None] = _nothing
+        self._module: Callable[[], nn.Module | None] = _nothing
         if module is None:
             self.find = weakref.ref(parameter)
         else:
-            self.find = functools.partial(compat.own_parameters(module).get, key)
-            self._module = weakref.ref(module, self._outlive_module)
+            self._bind(module, key)
 
-    def is_alive(self) -> bool:
-        return self._is_in_module or self.find() is not None
+    def _bind(self, module: nn.Module, key: str) -> None:
+        parameters = compat.own_parameters(module)
+        # A scripted module's are in no dict, and can't be replaced.
+        self.find = functools.partial(
+            (parameters if isinstance(parameters, dict) else dict(parameters.items())).get, key
+        )
+        self._module = weakref.ref(module, self._outlive_module)
 
     def _outlive_module(self, _: object) -> None:
         parameter = self.find()
         self.find = _nothing if parameter is None else weakref.ref(parameter)
-        self._is_in_module = False
+
+    def refresh(self) -> bool:
+        """Follow a parameter that has another name, as after pruning. Return whether this slot is still of use."""
+        module = self._module()
+        if module is not None and self.find() is None:
+            for owner in module.modules():
+                for key, parameter in compat.own_parameters(owner).items():
+                    if id(parameter) == self.parameter_id:
+                        self._bind(owner, key)
+        if (found := self.find()) is not None:
+            self.parameter_id = id(found)
+        return module is not None or found is not None
 
 
 def _nothing() -> None:
@@ -86,16 +104,25 @@ class Registry:
     # The parameters whose `.grad` holds this rank's part only, after `backward(sync=False)`. They are kept alive until
     # it is reduced, since each rank's garbage collector would free them at another time.
     deferred: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
+    # The indices of the parameters that autograd has given a gradient since it was last reduced.
+    unreduced: set[int] = dataclasses.field(default_factory=set)
+    synchronized: set[int] = dataclasses.field(default_factory=set)  # Those of synchronised batch normalisations.
+    _renormalized: set[int] = dataclasses.field(default_factory=set)  # Those of embeddings with `max_norm`.
     sharded: "weakref.WeakKeyDictionary[nn.Module, ShardedModel]" = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary
     )
     num_sharded: int = 0
     # Every submodule of a replicated or sharded model, by a number that is the same on every rank.
-    _modules: "dict[int, weakref.ref[nn.Module]]" = dataclasses.field(default_factory=dict)
+    _modules: "weakref.WeakValueDictionary[int, nn.Module]" = dataclasses.field(
+        default_factory=weakref.WeakValueDictionary
+    )
     _num_modules: int = 0
     _slots: dict[int, _Slot] = dataclasses.field(default_factory=dict)
     _num_slots: int = 0
     _index_by_id: dict[int, int] = dataclasses.field(default_factory=dict)  # A cache. An id may have been reused.
+    _unreplicated: "weakref.WeakValueDictionary[int, torch.Tensor]" = dataclasses.field(
+        default_factory=weakref.WeakValueDictionary
+    )
 
     def add_module(self, model: nn.Module) -> None:
         self._refresh()
@@ -103,13 +130,15 @@ class Registry:
         for path, module in model.named_modules(prefix=type(model).__name__):
             for attribute, parameter in compat.own_parameters(module).items():
                 if parameter is not None:
-                    self._add(parameter, _Slot(f"{path}.{attribute}", parameter, module, attribute))
+                    index = self._add(parameter, _Slot(f"{path}.{attribute}", parameter, module, attribute))
+                    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+                        self._renormalized.add(index)
 
     def add_buffers_of(self, model: nn.Module) -> None:
-        known_modules = {id(module) for _, module in self.modules()}
+        known_modules = set(map(id, self._modules.values()))
         for module in model.modules():
             if id(module) not in known_modules:
-                self._modules[self._num_modules] = weakref.ref(module)
+                self._modules[self._num_modules] = module
                 self._num_modules += 1
 
     def add_parameters(self, parameters: Iterable[torch.Tensor]) -> None:
@@ -117,42 +146,70 @@ class Registry:
         for parameter in parameters:
             self._add(parameter, _Slot(describe_parameter(parameter), parameter))
 
-    def _add(self, parameter: torch.Tensor, slot: _Slot) -> None:
+    def _add(self, parameter: torch.Tensor, slot: _Slot) -> int:
         if id(parameter) not in self._index_by_id:
             self._slots[self._num_slots] = slot
             self._index_by_id[id(parameter)] = self._num_slots
             self._num_slots += 1
+        index = self._index_by_id[id(parameter)]
+        self.watch({index: parameter})
+        return index
+
+    def watch(self, parameters: Mapping[int, torch.Tensor]) -> None:
+        """From now on, note in `unreduced` when these get a gradient. A frozen parameter can't have the hook yet."""
+        self.unreduced.difference_update(parameters)
+        for index, parameter in parameters.items():
+            slot = self._slots.get(index)
+            if slot is not None and slot.watched_id != id(parameter) and parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(functools.partial(_note, self.unreduced, index))
+                slot.watched_id = id(parameter)
+
+    def refuse_renormalized(self, indices: Iterable[int]) -> None:
+        if self._renormalized and (found := self._renormalized.intersection(indices)):
+            raise DevshimError(
+                f"{self.name_of(min(found))} has max_norm, with which each rank rescales the rows of its own samples, "
+                "so the replicas would drift apart. Leave out max_norm, and call weight.data.renorm_(2, 0, max_norm) "
+                "after each optimizer step."
+            )
 
     def _refresh(self) -> None:
-        self._slots = {index: slot for index, slot in self._slots.items() if slot.is_alive()}
-        self._modules = {number: module for number, module in self._modules.items() if module() is not None}
+        self._slots = {index: slot for index, slot in self._slots.items() if slot.refresh()}
         self._index_by_id = {}
         for index, slot in self._slots.items():
             if (parameter := slot.find()) is not None:
                 self._index_by_id.setdefault(id(parameter), index)  # Weights may have been tied since.
 
-    def index_of(self, tensor: torch.Tensor) -> int | None:
-        index = self._index_by_id.get(id(tensor))
-        if index is not None and self._slots[index].find() is tensor:
-            return index
-        if not isinstance(tensor, nn.Parameter):
-            return None
-        self._refresh()  # It may have taken another's place, as after `load_state_dict(assign=True)`.
-        return self._index_by_id.get(id(tensor))
-
     def indices_of(self, tensors: Iterable[torch.Tensor]) -> list[int | None]:
-        """Like `index_of` for each tensor, but this looks for replaced parameters only once."""
-        indices = []
-        is_cache_fresh = False
-        for tensor in tensors:
-            index = self._index_by_id.get(id(tensor)) if is_cache_fresh else self.index_of(tensor)
-            is_cache_fresh = is_cache_fresh or (index is None and isinstance(tensor, nn.Parameter))
-            indices.append(index)
+        """Return each tensor's index, or None if it isn't replicated."""
+        tensors = list(tensors)
+        indices = self._cached_indices(tensors)
+        if None in indices:
+            unknown = {id(t): t for t, i in zip(tensors, indices) if i is None and isinstance(t, nn.Parameter)}
+            if not all(key in self._unreplicated for key in unknown):
+                self._refresh()  # One may have taken another's place, as after `load_state_dict(assign=True)`.
+                indices = self._cached_indices(tensors)
+                self._unreplicated.update({key: each for key, each in unknown.items() if key not in self._index_by_id})
         return indices
+
+    def _cached_indices(self, tensors: list[torch.Tensor]) -> list[int | None]:
+        slots = self._slots
+        indices = map(self._index_by_id.get, map(id, tensors))
+        return [i if i is not None and slots[i].find() is tensor else None for i, tensor in zip(indices, tensors)]
 
     def find(self, index: int) -> torch.Tensor | None:
         parameter = self._slots[index].find() if index in self._slots else None
         return self.deferred.get(index) if parameter is None else parameter
+
+    def require(self, index: int) -> torch.Tensor:
+        """Return a parameter for which another rank has a gradient."""
+        if self.find(index) is None:
+            self._refresh()
+        if (parameter := self.find(index)) is None:
+            raise DevshimError(
+                "Another rank has a gradient for a replicated parameter that this rank has deleted. Keep the same "
+                "models on every rank."
+            )
+        return parameter
 
     def name_of(self, index: int) -> str:
         return self._slots[index].name
@@ -163,10 +220,13 @@ class Registry:
         found = {index: self.find(index) for index in self._index_by_id.values()}
         return {index: parameter for index, parameter in found.items() if parameter is not None}
 
-    def modules(self) -> Iterator[tuple[int, nn.Module]]:
-        for number, reference in self._modules.items():
-            if (module := reference()) is not None:
-                yield number, module
+    def modules_with_buffers(self) -> list[tuple[int, nn.Module]]:
+        return [(number, module) for number, module in self._modules.items() if compat.own_buffers(module)]
+
+
+def _note(indices: set[int], index: int, parameter: torch.Tensor) -> None:
+    if parameter.grad is not None:  # A custom function may have given none.
+        indices.add(index)
 
 
 def register_sharded(context: RankContext, model: nn.Module, around_backward: AroundBackward) -> None:

@@ -1,8 +1,7 @@
-"""Warns when a gradient that `reduce_gradients(op="sum")` has summed is about to be summed again."""
+"""Notices when a gradient that `reduce_gradients(op="sum")` has summed is about to be summed again."""
 
 import torch
 
-from .._runtime import RankContext
 from .._utils import compat
 
 
@@ -13,15 +12,14 @@ class RepeatedSumGuard:
         self._hook: torch.utils.hooks.RemovableHandle | None = None
         self._accumulated_id: int | None = None  # Of a parameter whose summed gradient autograd has added to.
 
-    def check(self, context: RankContext, parameters: list[torch.Tensor]) -> None:
-        if self._accumulated_id is not None and any(id(p) == self._accumulated_id for p in parameters):
-            context.warn_once(
-                "repeated sum",
-                'These gradients hold a part that reduce_gradients(op="sum") has summed before, and that is now '
-                "counted once for each rank. Call it only after the last micro-batch, or use devshim.backward(loss, "
-                '"sum") in place of loss.backward().',
-            )
-        self._accumulated_id = None
+    def take_refusal(self, parameters: list[torch.Tensor]) -> str | None:
+        accumulated_id, self._accumulated_id = self._accumulated_id, None
+        if all(id(parameter) != accumulated_id for parameter in parameters):
+            return None
+        return (
+            'These gradients hold a part that reduce_gradients(op="sum") has summed before, which would now count once '
+            'for each rank. Call it only after the last micro-batch, or use devshim.backward(loss, "sum").'
+        )
 
     def watch(self, parameter: torch.Tensor) -> None:
         assert parameter.grad is not None

@@ -5,25 +5,27 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from .._loss import LossHistory
 from .._ops import staging
 from .._ops.broadcast import broadcast_value
 from .._ops.buckets import plan_buckets
 from .._ops.to_device import to_device
 from .._runtime import Call, RankContext, current_context
+from .._runtime.current_batch import current_batches
 from .._runtime.exclusive import collective
 from .._runtime.hooks import TOOL_HOOKS
 from .._utils.tensors import overwrite
-from .batch_norm import synchronize_batch_norms
-from .drift import DriftSchedule
-from .optimizers import Optimizers, watch_optimizers
+from .batch_norm import set_synchronized
+from .reducer import LastingBuckets
 from .registry import Registry
+from .replicas import Replicas, watch_optimizers
 from .torch_wrappers import note_ddp_wrapper
 
 Replicable = TypeVar("Replicable", bound=nn.Module | torch.Tensor | list[Any] | tuple[Any, ...])
 
 
 @collective
-def replicate(model: Replicable, *, sync_batchnorm: bool = False) -> Replicable:
+def replicate(model: Replicable, *, sync_batchnorm: bool = True) -> Replicable:
     """Move a model to this rank's device, and give it rank 0's parameters and buffers. All ranks must call this.
 
     It takes the place of `model.cuda()`, and tells `backward` which gradients to reduce. The model is not wrapped.
@@ -31,8 +33,8 @@ def replicate(model: Replicable, *, sync_batchnorm: bool = False) -> Replicable:
 
     Args:
         model: A module, a parameter, or a list of parameters. It must have the same structure on every rank.
-        sync_batchnorm: Pass True for batch normalisation to use the statistics of all ranks' samples, as it would
-            on one device. Every rank must then run the same such layers in training. The `state_dict` is unchanged.
+        sync_batchnorm: Batch normalisation uses the statistics of all ranks' samples, as it does on one device, so
+            every rank must run the same such layers in training. With False it uses each rank's share, which is faster.
 
     Returns:
         What was passed, moved in place.
@@ -42,8 +44,6 @@ def replicate(model: Replicable, *, sync_batchnorm: bool = False) -> Replicable:
         >>> temperature = devshim.replicate(torch.nn.Parameter(torch.ones(())))
         >>> optimizer = torch.optim.Adam([*model.parameters(), temperature])
     """
-    if sync_batchnorm and not isinstance(model, nn.Module):
-        raise TypeError(f"sync_batchnorm=True needs a module, but model is a {type(model).__name__}.")
     module = model if isinstance(model, nn.Module) else _hold_in_module(model)
     context = current_context()
     if context.world_size == 1:
@@ -51,8 +51,8 @@ def replicate(model: Replicable, *, sync_batchnorm: bool = False) -> Replicable:
     else:
         _copy_from_rank_0(context, module, sync_batchnorm)
         _register(context, module, is_loose=module is not model)
-    if sync_batchnorm and (context.outside_solo.world_size > 1 or TOOL_HOOKS.marks_synchronized_layers):
-        synchronize_batch_norms(module)
+    if context.world_size > 1 or (TOOL_HOOKS.marks_synchronized_layers and context.parent is None):
+        set_synchronized(context, module, sync_batchnorm)
     return model
 
 
@@ -100,6 +100,13 @@ def _register(context: RankContext, module: nn.Module, is_loose: bool) -> None:
         registry.add_module(module)
     for submodule in module.modules():
         note_ddp_wrapper(submodule)
-    context.state(Optimizers).reduced_ids.difference_update(map(id, module.parameters()))
-    context.state(DriftSchedule).num_reductions = 0
+    note_new_model(context)
+
+
+def note_new_model(context: RankContext) -> None:
+    """Its first steps get the checks that the first model's did."""
+    context.state(Replicas).forget_earlier_models()
+    current_batches(context).forget_mixing()
+    for outdated in (LossHistory, LastingBuckets):
+        context.states.pop(outdated, None)
     watch_optimizers()

@@ -17,20 +17,19 @@ from .._ops.to_device import to_device
 from .._runtime import Call, RankContext, current_context
 from .._runtime.exclusive import collective
 from .._utils import compat
-from .batch_norm import synchronize_batch_norms
-from .optimizers import watch_optimizers
+from .batch_norm import set_synchronized
 from .registry import Registry, register_sharded
-from .replicate import replicate
+from .replicate import note_new_model, replicate
 from .shard_blocks import Blocks, find_blocks
 from .shard_guards import ShardedModelGuard, retire
 from .shard_meta import MetaInitializer, UnfilledGuard, find_reset_method
-from .shard_scalars import make_scalars_readable
+from .shard_tensors import patch_sharded_tensors
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
 @collective
-def shard(model: Module, *, blocks: Blocks = None, sync_batchnorm: bool = False) -> Module:
+def shard(model: Module, *, blocks: Blocks = None, sync_batchnorm: bool = True) -> Module:
     """Spread a model's weights, gradients and optimizer state over the devices. All ranks must call this.
 
     It takes the place of `replicate`, for a model that doesn't fit one device, in a run started with `sharded=True`.
@@ -43,8 +42,7 @@ def shard(model: Module, *, blocks: Blocks = None, sync_batchnorm: bool = False)
         blocks: The classes, or class names, of the submodules that are gathered one at a time. The default is the
             repeated children of the model's `ModuleList`s and `Sequential`s. The other parameters are gathered
             together, when the model itself is called.
-        sync_batchnorm: Pass True for batch normalisation to use the statistics of all ranks' samples, as it would
-            on one device. On XLA it always does.
+        sync_batchnorm: As for `replicate`. On XLA, batch normalisation always uses all samples.
 
     Returns:
         The same module.
@@ -82,11 +80,10 @@ def shard(model: Module, *, blocks: Blocks = None, sync_batchnorm: bool = False)
 
 
 def _register(context: RankContext, model: nn.Module, blocks: dict[str, nn.Module], sync_batchnorm: bool) -> None:
-    make_scalars_readable()
+    patch_sharded_tensors()
     register_sharded(context, model, ShardedModelGuard(context, {"": model, **blocks}).around_backward)
-    watch_optimizers()
-    if sync_batchnorm:
-        synchronize_batch_norms(model)
+    note_new_model(context)
+    set_synchronized(context, model, sync_batchnorm)
 
 
 class _BlockByBlock:

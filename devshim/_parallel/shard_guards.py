@@ -12,19 +12,18 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._backends.sharding import is_spread
 from .._runtime import Call, RankContext, current_context
 from .._runtime.current_batch import current_batches
 from .._utils import compat, pytree
 from .._utils.errors import DevshimError, MismatchError
+from .replicas import REPLACED_BY_SHARD
 
 _SAME_BLOCKS_HINT = (
     "Every rank must run the same blocks of a sharded model in the same order, for evaluation too. If the data "
     "chooses a block, as with experts, pass the class of the module around it: shard(model, blocks=...)."
 )
-_REPLACED = "devshim_replaced_by_shard"  # An attribute of a parameter that a model no longer holds.
 
 
 class ShardedModelGuard:
@@ -59,17 +58,16 @@ class ShardedModelGuard:
             # Those of inner blocks are still sharded, and those of outer blocks are not in this one.
             self._whole_parameters[index] = [p for p in block.parameters() if type(p) is nn.Parameter]
             if trainable := [p for p in self._whole_parameters[index] if p.requires_grad]:
-                trainable[0].register_post_accumulate_grad_hook(self._warn_of_plain_backward)
+                trainable[0].register_post_accumulate_grad_hook(self._refuse_plain_backward)
 
-    def _warn_of_plain_backward(self, parameter: torch.Tensor) -> None:
+    def _refuse_plain_backward(self, parameter: torch.Tensor) -> None:
         if self._is_in_devshim_backward:
             return
         batch = current_batches(self._context).latest
         if batch is not None and batch.global_size and batch.global_size % self._context.world_size:
-            self._context.warn_once(
-                "plain backward through a sharded model",
+            raise DevshimError(
                 f"The ranks have unequal shares of this batch of {batch.global_size} samples, but loss.backward() "
-                "gives their gradients equal weights. Call devshim.backward(loss) in its place.",
+                "gives their gradients equal weights. Call devshim.backward(loss) in its place."
             )
 
     def _mark_outputs(self, index: int, block: nn.Module, args: Any, output: Any) -> None:
@@ -80,7 +78,7 @@ class ShardedModelGuard:
                 leaf.register_hook(_refuse_create_graph)
 
     @contextlib.contextmanager
-    def around_backward(self, loss: torch.Tensor, adds_nothing: bool) -> Iterator[None]:
+    def around_backward(self, loss: torch.Tensor) -> Iterator[list[nn.Parameter]]:
         """Prepare the backward pass of `loss`, which runs in the block. All ranks must enter it."""
         parameters = [p for index in sorted(self._whole_parameters) for p in self._whole_parameters[index]]
         block_indices, leaf_ids = self._walk_graph(loss)
@@ -94,17 +92,14 @@ class ShardedModelGuard:
                 f"{error}\n{_SAME_BLOCKS_HINT} A rank with nothing to add computes its loss too, and passes weight=0."
             ) from None
 
-        with contextlib.ExitStack() as hooks:
-            for parameter, here, anywhere in zip(parameters, is_used_here, is_used_anywhere):
-                if anywhere and not here:
-                    parameter.grad = torch.zeros(parameter.shape, dtype=parameter.dtype, device=parameter.device)
-                if adds_nothing and parameter.requires_grad:  # Scaling the loss by 0 would keep a NaN.
-                    hooks.enter_context(parameter.register_hook(torch.zeros_like))
-            self._is_in_devshim_backward = True
-            try:
-                yield
-            finally:
-                self._is_in_devshim_backward = False
+        for parameter, here, anywhere in zip(parameters, is_used_here, is_used_anywhere):
+            if anywhere and not here:
+                parameter.grad = torch.zeros(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+        self._is_in_devshim_backward = True
+        try:
+            yield parameters
+        finally:
+            self._is_in_devshim_backward = False
 
     def _walk_graph(self, loss: torch.Tensor) -> tuple[set[int], set[int]]:
         """Return the blocks whose outputs the loss depends on, and the ids of the leaves that will get a gradient."""
@@ -156,21 +151,7 @@ def _any_of_each(flags_by_rank: list[list[bool]]) -> list[bool]:
 
 def retire(parameters: list[nn.Parameter]) -> None:
     """Free the parameters that FSDP2 has replaced, and make an optimizer that still holds one fail at its step."""
-    _install_optimizer_hook()
     for parameter in parameters:
         parameter.grad = None
         compat.replace_data(parameter, torch.empty_like(parameter, device="meta"))
-        setattr(parameter, _REPLACED, True)
-
-
-@functools.cache
-def _install_optimizer_hook() -> None:
-    register_optimizer_step_pre_hook(_refuse_replaced_parameters)
-
-
-def _refuse_replaced_parameters(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if any(_REPLACED in vars(parameter) for group in optimizer.param_groups for parameter in group["params"]):
-        raise DevshimError(
-            f"This {type(optimizer).__name__} was created before shard(), which gives the model new parameters, so it "
-            "would train nothing. Create the optimizer after shard()."
-        )
+        setattr(parameter, REPLACED_BY_SHARD, True)

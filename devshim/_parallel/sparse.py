@@ -3,9 +3,7 @@
 import torch
 
 from .._ops.all_gather import all_gather_tensors
-from .._ops.weights import apply_weight
 from .._runtime import Call, RankContext
-from .gradient_buckets import Factor
 
 
 def sum_sparse(context: RankContext, name: str, parameter: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor:
@@ -21,18 +19,6 @@ def sum_sparse(context: RankContext, name: str, parameter: torch.Tensor, grad: t
     (indices, values), _ = all_gather_tensors(context, call, [indices, values])
     # Coalescing adds up the rows with the same index.
     return torch.sparse_coo_tensor(indices.T, values, parameter.shape, check_invariants=False).coalesce()
-
-
-def scaled(grad: torch.Tensor, factor: Factor) -> torch.Tensor:
-    """Return a dense or sparse gradient times `factor`, which is 0 even for a NaN if the factor is."""
-    if not isinstance(factor, torch.Tensor) and factor in (0, 1):
-        return grad if factor else torch.zeros_like(grad)
-    if not grad.is_sparse:
-        weighted: torch.Tensor = apply_weight(grad.clone(), factor)
-        return weighted
-    grad = grad.coalesce()
-    values = apply_weight(grad.values().clone(), factor)
-    return torch.sparse_coo_tensor(grad.indices(), values, grad.shape, check_invariants=False)
 
 
 def add_gradients(first: torch.Tensor | None, second: torch.Tensor) -> torch.Tensor:

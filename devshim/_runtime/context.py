@@ -53,7 +53,7 @@ class RankContext:
         self._device: torch.device | None = None
         self._channel: ControlChannel | None = SingleRankChannel() if self.world_size == 1 else None
         self._comm_device: torch.device | None = None
-        self._communicator: Communicator | None = None
+        self._communicators: dict[bool, Communicator] = {}  # By whether it is for the CPU.
         self.states: dict[type, Any] = parent.states if parent else {}  # See `state()`.
 
     @property
@@ -98,9 +98,15 @@ class RankContext:
     @property
     def communicator(self) -> Communicator:
         """Carries tensors between the ranks. Connecting needs all of them, so ask only once they agree on a call."""
-        if self._communicator is None:
-            self._communicator = self.backend.make_communicator(self.comm_device, self.rendezvous_info())
-        return self._communicator
+        return self.communicator_for(self.comm_device)
+
+    def communicator_for(self, device: torch.device) -> Communicator:
+        """Like `communicator`, but the CPU's own if `device` is the CPU."""
+        is_cpu = device.type == "cpu"
+        if is_cpu not in self._communicators:
+            comm_device = device if is_cpu else self.comm_device
+            self._communicators[is_cpu] = self.backend.make_communicator(comm_device, self.rendezvous_info())
+        return self._communicators[is_cpu]
 
     def rendezvous_info(self) -> RendezvousInfo:
         def new_store() -> "dist.Store":

@@ -1,6 +1,7 @@
 """The batch that `loader` or `split` gave last, from which `backward` takes its default weight."""
 
 import dataclasses
+import threading
 from typing import Any, NamedTuple
 
 import torch
@@ -28,19 +29,30 @@ class CurrentBatches:
     # By source, the local and global sizes of the batches that it has given since the last backward pass.
     fresh_sizes: dict[int, set[tuple[int, int]]] = dataclasses.field(default_factory=dict)
     has_training_batch: bool = False  # Whether the latest batch was given with gradients enabled.
+    # Whether the backward pass of a gather or of a layer has mixed the ranks' gradients since that batch came.
+    has_mixed_by_gather: bool = False
+    has_mixed_by_layer: bool = False
+    _thread: int | None = None  # The one that got it.
 
     @property
     def latest(self) -> BatchInfo | None:
-        return next(reversed(self.by_source.values()), None)
+        latest = next(reversed(self.by_source.values()), None)
+        # A thread that prefetches is further ahead on one rank than on another.
+        return latest._replace(label=None) if latest and self._thread != threading.get_ident() else latest
 
     def add(self, source: int, info: BatchInfo) -> None:
         while self.ended_sources:
             self.remove(self.ended_sources.pop())
         self.by_source.pop(source, None)
         self.by_source[source] = info
+        self._thread = threading.get_ident()
+        self.forget_mixing()
         if info.local_size is not None and info.global_size:
             self.fresh_sizes.setdefault(source, set()).add((info.local_size, info.global_size))
         self.has_training_batch = torch.is_grad_enabled()
+
+    def forget_mixing(self) -> None:
+        self.has_mixed_by_gather = self.has_mixed_by_layer = False
 
     def remove(self, source: int) -> None:
         self.by_source.pop(source, None)

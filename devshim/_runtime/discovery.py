@@ -44,7 +44,6 @@ class _Surroundings(NamedTuple):
 _thread_state = _ThreadState()
 _spawned_contexts: list[RankContext] = []  # The ranks that `spawn` started in this process.
 _discovered_contexts: dict[_Surroundings, RankContext] = {}
-_replica_stores: dict[int, "dist.Store"] = {}  # By world size.
 _channels: dict[tuple[int, int], ControlChannel] = {}  # By rank and world size, so that one outlives its group.
 
 
@@ -107,8 +106,6 @@ def replica_context(rank_info: RankInfo, backend: Backend | None = None) -> Rank
 
     @functools.cache
     def get_store() -> "dist.Store":
-        if rank_info.shares_process:  # Threads need a store only on the CPU platform, where all are in one process.
-            return _replica_stores.setdefault(rank_info.world_size, dist.HashStore())
         return rendezvous.open_store(context.channel)
 
     open_channel = functools.partial(_open_channel_once, connect)

@@ -132,6 +132,17 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -
     torch._foreach_copy_(list(targets), list(sources))
 
 
+def flatten_all(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Join tensors in one flat one, with no Python call for each. A single tensor may give a view of itself."""
+    flat: torch.Tensor = torch._utils._flatten_dense_tensors(tensors)
+    return flat
+
+
+def unflatten_all(flat: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Undo `flatten_all`. The results are views."""
+    return list(torch._utils._unflatten_dense_tensors(flat, like))
+
+
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
     """Return a view of a sparse tensor's values. The public `values()` refuses one that isn't coalesced."""
     return tensor._values()
@@ -151,6 +162,12 @@ def is_held_by_torch(tensor: torch.Tensor) -> bool:
     """Whether anything but Python refers to this tensor, such as an autograd graph that has saved it, or a view."""
     count: int = tensor._use_count()  # type: ignore[attr-defined]
     return count > 1
+
+
+def owns_its_storage(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor shares this one's memory. The storage's Python object is its second user."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) == 2
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -222,6 +239,21 @@ def is_in_backward_pass() -> bool:
 def saved_argument(node: Any, name: str) -> Any:
     """Return an operator's argument from its autograd node, or None if the node doesn't keep one of this name."""
     return getattr(node, f"_saved_{name}", None)
+
+
+def output_shape(node: Any, number: int) -> tuple[int, ...]:
+    """Return the shape of an operator's result, from its autograd node."""
+    return tuple(node._input_metadata[number].shape)
+
+
+def is_python_number(saved: Any) -> bool:
+    """Whether an operand that autograd saved was a number. Its tensor then has no say in the dtype of a result."""
+    if not isinstance(saved, torch.Tensor):
+        return True
+    return saved.dtype in (torch.int64, torch.float64) and torch.result_type(saved, _INT8) is not saved.dtype
+
+
+_INT8 = torch.zeros((), dtype=torch.int8, device="cpu")
 
 
 def is_in_func_transform() -> bool:

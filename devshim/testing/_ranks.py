@@ -19,7 +19,6 @@ from ._compare import default_tolerance, describe_gap
 from ._outputs import flatten_outputs
 from ._rounding import as_tensor, widen
 
-_BATCH_NORM_HINT = "Batch normalisation uses each rank's own statistics."
 _RANDOM_HINT = "The module draws random numbers, which differ by rank. Call .eval(), or pass the noise in."
 _MIXING_HINT = "A result that depends on other samples of the batch needs devshim.gather() or devshim.reduce()."
 
@@ -133,6 +132,7 @@ def _compare_on_rank(rank: int, case: _Case) -> str | None:
         cotangents = dict(zip(differentiable, random_cotangents(list(differentiable.values()), lambda x: x)))
         whole.backward(cotangents)
     own = _Run(case, rows)
+    hint = _RANDOM_HINT if whole.draws_random_numbers else _MIXING_HINT
 
     call = Call("assert_same_on_ranks()")
     shares = context.channel.all_gather(call, _Share(rows, _on_cpu(own.outputs)))
@@ -142,7 +142,7 @@ def _compare_on_rank(rank: int, case: _Case) -> str | None:
     for name, expected in context.channel.broadcast(call, _on_cpu(whole.outputs)).items():
         failure, factor = judge.compare_output(name, expected, shares, rank)
         if failure:
-            return f"{name}. {failure}\n{_hint(case, whole)}"
+            return f"{name}. {failure}\n{hint}"
         if name in cotangents:
             own_cotangents[name] = cotangents[name][rows] if factor is None else cotangents[name] * factor
     own.backward(own_cotangents)
@@ -150,7 +150,7 @@ def _compare_on_rank(rank: int, case: _Case) -> str | None:
     actual = _on_cpu(own.gradients_and_buffers())
     for name, expected in _on_cpu(whole.gradients_and_buffers()).items():
         if failure := judge.compare(expected, actual.get(name), f"rank {rank}"):
-            return f"{name}. {failure}\n{_hint(case, whole)}"
+            return f"{name}. {failure}\n{hint}"
     return None
 
 
@@ -158,13 +158,6 @@ def _on_cpu(values: dict[str, Any]) -> dict[str, Any]:
     tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
     on_cpu = values | dict(zip(tensors, current_context().backend.download(list(tensors.values()))))
     return {name: torch.tensor(value) if type(value) is int else as_tensor(value) for name, value in on_cpu.items()}
-
-
-def _hint(case: _Case, whole: _Run) -> str:
-    if whole.draws_random_numbers:
-        return _RANDOM_HINT
-    has_batch_norm = any(module.training and "BatchNorm" in type(module).__name__ for module in case.module.modules())
-    return _BATCH_NORM_HINT if has_batch_norm else _MIXING_HINT
 
 
 class _Share(NamedTuple):

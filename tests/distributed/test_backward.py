@@ -4,12 +4,14 @@ import gc
 import math
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import parametrize, prune
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -71,11 +73,11 @@ def gan(api, width):
     return [*generator.parameters(), *critic.parameters(), *gradients(generator, critic)]
 
 
-def contrastive(api, width, op="mean"):
+def contrastive(api, width, reduction="mean"):
     model, temperature = api.replicate(network(width)), api.replicate(nn.Parameter(torch.tensor(0.5)))
     left, right = api.gather([model(x) for x in api.share((torch.randn(7, 4), torch.randn(7, 4)))])
     targets = torch.arange(7, device=left.device)
-    api.backward(F.cross_entropy(left @ right.T / temperature, targets, reduction=op), op)
+    api.backward(F.cross_entropy(left @ right.T / temperature, targets, reduction=reduction))
     return [*gradients(model), temperature.grad]
 
 
@@ -136,10 +138,10 @@ def test_a_model_in_several_buckets_on_xla(ranks):
 
     def case(api):
         model = nn.Sequential(nn.Linear(4, 1100), nn.BatchNorm1d(1100), nn.Linear(1100, 1100), nn.Linear(1100, 3))
-        api.replicate(model, sync_batchnorm=True)
+        api.replicate(model)
         x, y = api.share((torch.randn(7, 4), torch.tensor([0, 1, 2, 0, -100, -100, -100])))
         api.backward(model(x).square().mean(), sync=False)
-        api.backward(F.cross_entropy(model[2:](model[0](x)), y), weight=(y != -100).sum())
+        api.backward(F.cross_entropy(model[2:](model[0](x)), y))
         return [*gradients(model), *model.buffers()]
 
     assert_equals_one_device(ranks, case)
@@ -516,11 +518,10 @@ def test_a_failed_pass_keeps_what_was_put_off(ranks):
         model = api.replicate(network(1100))
         x = api.share(torch.randn(7, 4))
         api.backward(model(x).mean(), sync=False)
-        if api is not Plain:
-            hidden = model[0](x)
-            hidden.register_hook(fail)
-            with pytest.raises(MemoryError):
-                api.backward(model[1:](hidden).mean(), weight=len(x))
+        hidden = model[0](x)
+        hidden.register_hook(fail)
+        with pytest.raises(MemoryError):
+            api.backward(model[1:](hidden).mean(), weight=len(x))
         api.backward(model(x).square().mean())
         return gradients(model)
 
@@ -547,6 +548,145 @@ def test_a_custom_function_with_a_collective_of_its_own(ranks):
         if api is not Plain and devshim.rank() == 1:
             time.sleep(0.2)  # Rank 0's answer comes late, and this rank's at once.
         api.backward(model[1:](hidden).mean())
+        return gradients(model)
+
+    assert_equals_one_device(ranks, case)
+
+
+@in_both_sizes("cpu3")
+def test_a_parameter_that_was_pruned_or_reparametrized_after_replicate(ranks, width):
+    def case(api):
+        model = api.replicate(network(width))
+        prune.l1_unstructured(model[0], "weight", 0.5)
+        parametrize.register_parametrization(model[2], "weight", nn.Tanh())
+        x, y = api.share(batch())
+        api.backward(F.cross_entropy(model(x), y))
+        return gradients(model)
+
+    assert_equals_one_device(ranks, case)
+
+
+def trained(api, models, loss_of, before_step=lambda step: None):
+    parameters = [parameter for model in models for parameter in model.parameters()]
+    optimizer = torch.optim.SGD(parameters, lr=0.1)
+    for step in range(3):
+        before_step(step)
+        optimizer.zero_grad(set_to_none=step != 1)
+        api.backward(loss_of(*api.share(batch())))
+        optimizer.step()
+    return parameters
+
+
+def distillation(api):
+    student, teacher = api.replicate(network()), network()
+    teacher = teacher if api is Plain else devshim.to_device(teacher)  # It needs a gradient, but nothing steps it.
+    return trained(
+        api, [student], lambda x, _: F.kl_div(student(x).log_softmax(1), teacher(x).softmax(1), reduction="batchmean")
+    )
+
+
+def unfreezing(api):
+    model = network()
+    model[0].requires_grad_(False)
+    api.replicate(model)
+    return trained(
+        api,
+        [model],
+        lambda x, y: F.cross_entropy(model(x), y),
+        lambda step: model.requires_grad_(step > 0) if step else None,
+    )
+
+
+def meta_learning(api):
+    model = api.replicate(nn.Linear(4, 3))
+
+    def loss_of(x, y):
+        losses = []
+        for task_x, task_y in zip(x[:, None], y[:, None]):
+            inner = torch.autograd.grad(F.cross_entropy(model(task_x), task_y), model.weight, create_graph=True)
+            losses.append(F.cross_entropy(F.linear(task_x.flip(1), model.weight - 0.1 * inner[0], model.bias), task_y))
+        return torch.stack(losses).mean()
+
+    return trained(api, [model], loss_of)
+
+
+def adversarial_examples(api):
+    model = api.replicate(network())
+
+    def loss_of(x, y):
+        F.cross_entropy(model(x.requires_grad_()), y).backward()
+        model.zero_grad(set_to_none=False)
+        return F.cross_entropy(model(x.detach() + 0.1 * x.grad.sign()), y)
+
+    return trained(api, [model], loss_of)
+
+
+def hand_made_all_reduce(api):
+    model = api.replicate(network())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        x, y = api.share(batch())
+        optimizer.zero_grad()
+        (F.cross_entropy(model(x), y, reduction="sum") / 7).backward()
+        for grad in [] if api is Plain else gradients(model):
+            torch.distributed.all_reduce(grad)
+        optimizer.step()
+    return list(model.parameters())
+
+
+def reducing_afterwards(api):
+    model = api.replicate(network())
+    x, y = api.share(batch())
+    F.cross_entropy(model(x), y).backward()
+    if api is not Plain:
+        devshim.reduce_gradients(model)
+    return gradients(model)
+
+
+@eager
+@pytest.mark.parametrize(
+    "case", [distillation, unfreezing, meta_learning, adversarial_examples, hand_made_all_reduce, reducing_afterwards]
+)
+def test_correct_programs_are_not_refused(ranks, case):
+    assert_equals_one_device(ranks, case)
+
+
+def read_ahead(api, model):
+    data = DataLoader(TensorDataset(*batch(11)), 7)
+    for x, y in list(data if api is Plain else devshim.loader(data)):
+        api.backward(F.cross_entropy(model(x), y))
+
+
+def a_second_split(api, model):
+    x, y = api.share(batch(7))
+    other_x, other_y = api.share(batch(5))
+    api.backward(F.cross_entropy(model(x), y) + F.cross_entropy(model(other_x), other_y))
+
+
+def time_major(api, model):
+    x = torch.randn(5, 7, 4)
+    own = [x] if api is Plain else devshim.loader([x.tensor_split([4, 6], 1)[devshim.rank()]], shard=False)
+    for x in own:
+        api.backward(model(x).square().mean())
+
+
+def prefetched_by_a_thread(api, model):
+    data = DataLoader(TensorDataset(*batch(35)), 7)
+    batches = iter(data if api is Plain else devshim.loader(data))
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(next, batches).result()
+        ahead = [first, *(thread.submit(next, batches).result() for _ in range(0 if api is Plain else devshim.rank()))]
+        for _ in range(3):
+            x, y = ahead.pop(0) if ahead else thread.submit(next, batches).result()
+            api.backward(F.cross_entropy(model(x), y), weight=len(x))
+
+
+@on("cpu3")
+@pytest.mark.parametrize("loop", [read_ahead, a_second_split, time_major, prefetched_by_a_thread])
+def test_the_loss_need_not_be_the_latest_batchs(ranks, loop):
+    def case(api):
+        model = api.replicate(network())
+        loop(api, model)
         return gradients(model)
 
     assert_equals_one_device(ranks, case)

@@ -51,6 +51,12 @@ def reduce_afterwards(model, loss, weight):
     devshim.reduce_gradients(model, weight=weight)
 
 
+def counted_on_the_device(loss, y):
+    mask = y > 0
+    labels = mask[:, 0].long() * 100 - 100
+    return (loss * y * mask).sum() / mask.sum() + nn.functional.cross_entropy(loss * y, labels)
+
+
 def accumulate(loss):
     devshim.backward(loss / 2, sync=False, retain_graph=True)
     devshim.backward(loss / 2)
@@ -59,6 +65,7 @@ def accumulate(loss):
 BACKWARDS = {
     "backward": lambda model, loss, y: devshim.backward(loss),
     "backward, weight on the device": lambda model, loss, y: devshim.backward(loss, weight=(y > 0).sum()),
+    "backward, several means": lambda model, loss, y: devshim.backward(loss + counted_on_the_device(loss, y)),
     "backward, put off": lambda model, loss, y: accumulate(loss),
     "reduce_gradients": lambda model, loss, y: reduce_afterwards(model, loss, len(y)),
     "reduce_gradients, weight on the device": lambda model, loss, y: reduce_afterwards(model, loss, (y > 0).sum()),
@@ -67,7 +74,9 @@ BACKWARDS = {
 
 @each_size
 @pytest.mark.parametrize(
-    ("name", "sync_batchnorm"), [*((name, False) for name in BACKWARDS), ("backward", True)], ids=str
+    ("name", "sync_batchnorm"),
+    [*((name, "reduce_gradients" not in name) for name in BACKWARDS), ("backward", False)],
+    ids=str,
 )
 def test_a_steady_step_never_waits_for_the_gpu(ranks, name, sync_batchnorm, tmp_path):
     backward = BACKWARDS[name]
@@ -110,11 +119,12 @@ def test_a_steady_step_never_waits_for_the_gpu(ranks, name, sync_batchnorm, tmp_
 def test_after_the_caller_used_cuda_each_rank_touches_only_its_own_gpu(world, tmp_path):
     def train(rank, model, inputs):
         devshim.load(tmp_path / "from the caller.pt", into=model)
-        model = devshim.replicate(model, sync_batchnorm=True)
+        model = devshim.replicate(model)
         optimizer = torch.optim.Adam(model.parameters())
         batches = devshim.loader(make_data(13, num_workers=1, pin_memory=True))
         state = {"model": model, "optimizer": optimizer, "batches": batches, "rng": devshim.seed(0)}
-        for backward, (x, y) in itertools.product(BACKWARDS.values(), batches):
+        for (name, backward), (x, y) in itertools.product(BACKWARDS.items(), batches):
+            devshim.replicate(model, sync_batchnorm="reduce_gradients" not in name)
             optimizer.zero_grad()
             with devshim.autocast():
                 loss = (model(x) - y).pow(2).mean()
@@ -165,7 +175,7 @@ def train_save_and_load(path):
     batches = devshim.loader(DataLoader(torch.arange(39.0, device="cpu").view(13, 3), 7))
     state = {"model": model, "optimizer": optimizer, "batches": batches, "rng": devshim.seed(0), "loss": np.float32(1)}
     for x in batches:
-        reduce_afterwards(model, model(x).mean(), len(x))
+        reduce_afterwards(model, model(x).mean(), 1)
         devshim.backward(model(x).mean())
         optimizer.step()
     devshim.save(state, path)
@@ -208,3 +218,16 @@ def test_the_default_device_may_be_the_gpu(ranks, tmp_path, action, expected):
             return action(tmp_path / "run.pt")
 
     assert ranks.run(work) == [expected] * 2
+
+
+@on("cuda2")
+def test_large_cpu_tensors_go_through_neither_the_coordinator_nor_the_gpu(ranks):
+    def work(rank):
+        channel = devshim._runtime.current_context().channel
+        large = torch.full((1 << 20,), rank + 1.0)
+        with mock.patch.object(channel._connection, "send_bytes", wraps=channel._connection.send_bytes) as send:
+            results = [devshim.broadcast(large), devshim.reduce(large, "sum"), devshim.gather(large)]
+        largest_message = max(len(call.args[0]) for call in send.call_args_list)
+        return [(each.device.type, each.unique().tolist()) for each in results], largest_message < 10_000
+
+    assert ranks.run(work) == [([("cpu", [1]), ("cpu", [3]), ("cpu", [1, 2])], True)] * 2

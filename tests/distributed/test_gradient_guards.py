@@ -1,4 +1,4 @@
-"""What would leave the replicas different is refused, or gets one warning that names it."""
+"""What would leave the replicas different is refused, with its cause and its cure."""
 
 import gc
 import math
@@ -30,17 +30,13 @@ def train(model, extra_parameters=(), steps=4, after_step=lambda optimizer, loss
         after_step(optimizer, loss)
 
 
-def warnings_of(ranks, program):
+def error_of(ranks, program):
     def work(rank):
         devshim.seed(0)
-        gc.collect()  # An earlier test's optimizer may hold a model that has drifted.
-        with recorded_warnings() as messages:
-            program()
-        return messages
+        gc.collect()  # An earlier test's optimizer may have learning rates that differ.
+        program()
 
-    on_rank_0, *on_others = ranks.run(work)
-    assert not any(on_others)
-    return on_rank_0
+    return ranks.errors(devshim.DevshimError, work)
 
 
 def initialised_after_replicate():
@@ -87,29 +83,74 @@ def summed_after_each_micro_batch():
         devshim.reduce_gradients(model, "sum")
 
 
-def two_batches_with_different_shares():
-    model = devshim.replicate(nn.Linear(2, 1))
-    loaders = [devshim.loader(DataLoader(torch.ones(size, 2), size)) for size in (3, 4)]
-    for first, second in zip(*loaders):
-        devshim.backward(model(first).mean() + model(second).mean())
-
-
-def own_rows_that_tie_once():
-    model = devshim.replicate(nn.Linear(2, 1))
-    for difference in (0, 1):
-        rows = devshim.gather(model(own_data(2, 2) * difference))
-        devshim.backward(rows.chunk(2)[devshim.rank()].sum(), "sum")
-
-
-def loose_parameter_beside_a_sharded_model():
-    temperature = nn.Parameter(devshim.to_device(torch.ones(())))
-    devshim.backward((devshim.shard(nn.Linear(2, 2))(own_data(2, 2)) * temperature).mean())
-
-
-def batches_read_ahead():
+def batches_read_ahead_for_a_loss_that_is_not_read():
     model = devshim.replicate(nn.Linear(2, 1))
     for x in list(devshim.loader(DataLoader(torch.ones(7, 2), 4))):
-        devshim.backward(model(x).mean())
+        devshim.backward(model(x).mean(), "mean")
+
+
+def plain_backward_in_a_later_phase():
+    model = devshim.replicate(nn.Linear(2, 1))
+    calls = iter([devshim.backward] * 5 + [torch.Tensor.backward])
+    train(model, steps=6, backward=lambda loss: next(calls)(loss))
+
+
+def plain_backward_after_the_reduction():
+    model = devshim.replicate(nn.Linear(2, 1))
+    train(model, backward=lambda loss: (devshim.backward(loss, retain_graph=True), loss.backward()))
+
+
+def plain_backward_before_the_reduction():
+    model = devshim.replicate(nn.Linear(2, 1))
+    train(model, backward=lambda loss: (loss.backward(retain_graph=True), devshim.backward(loss)))
+
+
+def plain_backward_between_micro_batches():
+    model = devshim.replicate(nn.Linear(2, 1))
+    devshim.backward(model(own_data(2, 2)).mean(), sync=False)
+    model(own_data(2, 2)).mean().backward()
+    devshim.backward(model(own_data(2, 2)).mean())
+
+
+def gradients_set_by_hand_in_a_later_phase():
+    model = devshim.replicate(nn.Linear(2, 1))
+
+    def by_hand(loss):
+        (model.weight.grad,) = torch.autograd.grad(loss, model.weight)
+
+    calls = iter([devshim.backward] * 2 + [by_hand])
+    train(model, steps=3, backward=lambda loss: next(calls)(loss))
+
+
+def learning_rates_beside_a_teacher():
+    model, teacher = devshim.replicate(nn.Linear(2, 1)), devshim.to_device(nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3 * (1 + devshim.rank()))
+    for _ in range(2):
+        devshim.backward(F.mse_loss(model(own_data(2, 2)), teacher(own_data(2, 2))))
+        optimizer.step()
+
+
+def embedding_with_max_norm():
+    table = devshim.replicate(nn.Embedding(30, 2, max_norm=1.0))
+    devshim.backward(table(own_data(2).long()).mean())
+
+
+def own_rows_of_gathered_logits_from_a_head_of_zeros(op=None):
+    head = nn.Linear(2, 1)
+    nn.init.zeros_(head.weight)
+    rows = devshim.gather(devshim.replicate(head)(own_data(2, 2)))
+    devshim.backward(rows.chunk(2)[devshim.rank()].sum(), op)
+    return head.weight.grad.tolist()
+
+
+def unequal_shares_weighted_after_batch_normalisation():
+    model = devshim.replicate(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
+    model(devshim.to_device(devshim.split(torch.eye(3, 2)))).square().mean().backward()
+    devshim.reduce_gradients(model)
+
+
+def gathered_loss_with_sum():
+    devshim.backward(devshim.gather(devshim.replicate(nn.Linear(2, 1))(own_data(2, 2))).sum(), "sum")
 
 
 @on("cpu2 cuda2")
@@ -118,85 +159,96 @@ def batches_read_ahead():
     [
         (initialised_after_replicate, ["Linear.bias", "initialised or loaded after replicate()"]),
         (moved_but_not_replicated, ["model.", "never went through devshim.replicate()"]),
+        (moved_and_reduced_by_hand, ["net.", "never went through devshim.replicate()"]),
         (loose_temperature, ["temperature", "never went through devshim.replicate()"]),
         (scheduler_on_one_ranks_metric, ["SGD's learning rate is 0.001 on rank 0 and 0.0005 on rank 1"]),
+        (learning_rates_beside_a_teacher, ["SGD's learning rate is 0.001 on rank 0 and 0.002 on rank 1"]),
         (noise_on_the_weights, ["Linear.weight", "one rank's data or random numbers"]),
-        (summed_loss, ['op="sum"']),
+        (summed_loss, ['backward(loss, "sum")']),
         (summed_after_each_micro_batch, ["only after the last micro-batch"]),
-        (two_batches_with_different_shares, ["2 of 3", "weight=len(x)"]),
-        (own_rows_that_tie_once, ["equal on all ranks in one step and not in another"]),
-        (batches_read_ahead, ["2 of 3 and 2 of 4", "weight=len(x)"]),
+        (batches_read_ahead_for_a_loss_that_is_not_read, ["2 of 3 and 2 of 4", "weight=len(x)"]),
+        (plain_backward_in_a_later_phase, ["SGD.step()", "Linear.weight", "never reduced"]),
+        (plain_backward_after_the_reduction, ["SGD.step()", "never reduced"]),
+        (plain_backward_before_the_reduction, ["backward()", "never reduced"]),
+        (plain_backward_between_micro_batches, ["never reduced"]),
+        (gradients_set_by_hand_in_a_later_phase, ["Linear.weight", "reduce_gradients(model)"]),
+        (embedding_with_max_norm, ["Embedding.weight has max_norm", "renorm_"]),
+        (own_rows_of_gathered_logits_from_a_head_of_zeros, ['backward(loss, "sum")']),
+        (unequal_shares_weighted_after_batch_normalisation, ["has mixed", "devshim.backward(loss)"]),
+        (gathered_loss_with_sum, ['Leave out "sum"']),
     ],
 )
-def test_one_warning_names_the_fault(ranks, program, phrases):
-    [message] = warnings_of(ranks, program)
+def test_an_error_names_the_fault(ranks, program, phrases):
+    message = error_of(ranks, program)
     assert all(phrase in message for phrase in phrases), message
 
 
 @on("cpu2")
+def test_sum_adds_the_ranks_gradients_although_their_losses_are_equal(ranks):
+    rows = [[0, 1], [2, 3], [10, 11], [12, 13]]
+    expected = [[sum(column) for column in zip(*rows)]]
+    assert ranks.run(lambda _: own_rows_of_gathered_logits_from_a_head_of_zeros("sum")) == [expected] * 2
+
+
+@on("cpu2")
 def test_a_sharded_model_does_not_hide_a_parameter_that_was_never_replicated(ranks):
-    [message] = warnings_of(ranks, loose_parameter_beside_a_sharded_model)
-    assert "temperature" in message
+    def program():
+        temperature = nn.Parameter(devshim.to_device(torch.ones(())))
+        devshim.backward((devshim.shard(nn.Linear(2, 2))(own_data(2, 2)) * temperature).mean())
+        torch.optim.SGD([temperature]).step()
+
+    assert "temperature" in error_of(ranks, program)
 
 
 @on("xla2")
-def test_drift_is_noticed_on_a_lazy_device(ranks):
-    [message] = warnings_of(ranks, noise_on_the_weights)
-    assert "Linear.weight" in message
-
-
-def test_drift_is_noticed_without_replicate_and_backward():
-    def work(_):
-        with recorded_warnings() as messages:
-            moved_and_reduced_by_hand()
-        return messages
-
-    [[message], []] = World("cpu", 2).spawn(work)
-    assert "net.weight" in message
-    assert "never went through devshim.replicate()" in message
+@pytest.mark.parametrize("program", [noise_on_the_weights, plain_backward_after_the_reduction])
+def test_on_a_lazy_device(ranks, program):
+    assert "Linear.weight" in error_of(ranks, program)
 
 
 @on("cpu2")
 def test_correct_programs_hear_nothing(ranks):
-    def program():
+    def work(rank):
+        gc.collect()
         model = devshim.replicate(nn.Linear(2, 1))
         temperature = devshim.replicate(nn.Parameter(torch.rand(())))
-        if devshim.is_main():
-            with devshim.solo():
-                train(devshim.replicate(nn.Linear(2, 1)))
-        train(model, [temperature], steps=5)
-        devshim.backward(torch.stack([model(own_data(2, 2)).mean()] * 2).sum())
-        devshim.backward(devshim.gather(model(own_data(2, 2))).sum())
-        devshim.backward((model(own_data(2, 2)) / 2).sum(), "mean")
-        for clear in (lambda grad: grad.zero_(), lambda grad: grad.data.zero_()) * 2:
-            for parameter in model.parameters():
-                clear(parameter.grad)
-            model(own_data(2, 2)).sum().backward()
-            devshim.reduce_gradients(model, "sum")
+        private = nn.Linear(2, 1)
+        with recorded_warnings() as messages:
+            if devshim.is_main():
+                with devshim.solo():
+                    train(devshim.replicate(nn.Linear(2, 1)))
+                train(private, backward=torch.Tensor.backward)
+            train(model, [temperature], steps=5)
+            devshim.backward(torch.stack([model(own_data(2, 2)).mean()] * 2).sum())
+            devshim.backward(devshim.gather(model(own_data(2, 2))).sum())
+            devshim.backward(model.weight.square().sum())
+            devshim.backward((model(own_data(2, 2)) / 2).sum(), "mean")
+            for clear in (lambda grad: grad.zero_(), lambda grad: grad.data.zero_()) * 2:
+                for parameter in model.parameters():
+                    clear(parameter.grad)
+                model(own_data(2, 2)).sum().backward()
+                devshim.reduce_gradients(model, "sum")
+        return messages
 
-    assert warnings_of(ranks, program) == []
+    assert ranks.run(work) == [[], []]
 
 
-def test_a_summed_loss_gets_its_warning_on_one_rank_too():
+def test_one_rank_refuses_nothing():
+    x = torch.ones(2, requires_grad=True)
     with recorded_warnings() as messages:
-        for _ in range(2):
-            devshim.backward(torch.ones(2, requires_grad=True).sum())
-    assert ['op="sum"' in message for message in messages] == [True]
+        devshim.backward(x.sum())
+        devshim.backward(x.mean().sqrt())
+    assert (x.grad.tolist(), messages) == ([1.25, 1.25], [])
 
 
 @on("cpu2")
 def test_an_unrelated_ddp_model_does_not_hide_unreduced_gradients(ranks):
     def program():
         unrelated = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
-        gc.freeze()
-        try:
-            train(devshim.replicate(nn.Linear(2, 1)), backward=torch.Tensor.backward)
-        finally:
-            gc.unfreeze()
+        train(devshim.replicate(nn.Linear(2, 1)), backward=torch.Tensor.backward)
         del unrelated
 
-    [message] = warnings_of(ranks, program)
-    assert "never reduced" in message
+    assert "never reduced" in error_of(ranks, program)
 
 
 @pairs
@@ -290,7 +342,7 @@ class Buffers(nn.Module):
 @pytest.mark.parametrize("call", ["backward", "reduce_gradients"])
 def test_every_buffer_stays_equal(ranks, call):
     def work(_):
-        model = devshim.replicate(Buffers())
+        model = devshim.replicate(Buffers(), sync_batchnorm=False)
         for _ in range(3):
             loss = model(own_data(2, 2)).mean()
             if call == "backward":
@@ -309,7 +361,7 @@ def test_every_buffer_stays_equal(ranks, call):
 @pytest.mark.parametrize("on_device", [False, True])
 def test_nan_on_a_rank_with_weight_0_leaves_the_buffers_unharmed(ranks, on_device):
     def work(rank):
-        model = devshim.replicate(Buffers())
+        model = devshim.replicate(Buffers(), sync_batchnorm=False)
         weight = devshim.to_device(torch.tensor(rank)) if on_device else rank
         devshim.backward(model(own_data(2, 2) * [math.nan, 1][rank]).mean(), weight=weight, sync=False)
         devshim.backward(model(own_data(2, 2)).mean())

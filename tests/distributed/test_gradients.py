@@ -1,5 +1,4 @@
 import math
-import warnings
 
 import pytest
 import torch
@@ -7,7 +6,7 @@ from torch import nn
 
 import devshim
 
-from support.worlds import World, each_kind, on, pairs
+from support.worlds import each_kind, on, pairs
 
 
 def parameter(gradient, size=1):
@@ -73,7 +72,7 @@ def test_sparse_gradients(ranks):
 @each_kind
 def test_running_statistics_stay_equal(ranks):
     def work(rank):
-        norm = devshim.replicate(nn.BatchNorm1d(1, momentum=0.5))
+        norm = devshim.replicate(nn.BatchNorm1d(1, momentum=0.5), sync_batchnorm=False)
         norm(devshim.to_device(torch.tensor([[0.0], [2.0]]) + rank)).sum().backward()
         devshim.reduce_gradients(norm)
         return norm.running_mean.item(), norm.num_batches_tracked.item()
@@ -94,22 +93,19 @@ def test_replicate_gives_rank_zeros_parameters_and_buffers(ranks):
     assert ranks.run(work) == [{3}, {3}]
 
 
-@pytest.mark.parametrize(("how", "count"), [("nothing", 1), ("reduce_gradients", 0), ("ddp", 0)])
-def test_one_warning_for_gradients_that_were_never_reduced(how, count):
+@on("cpu2")
+def test_a_replicated_model_may_train_in_ddp(ranks):
     def work(rank):
-        model = devshim.replicate(nn.Linear(1, 1))
-        forward = nn.parallel.DistributedDataParallel(model) if how == "ddp" else model
-        optimizer = torch.optim.SGD(model.parameters())
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for _ in range(3):
-                forward(torch.ones(1)).backward()
-                if how == "reduce_gradients":
-                    devshim.reduce_gradients(model)
-                optimizer.step()
-        return sum("never reduced" in str(warning.message) for warning in caught)
+        model = devshim.replicate(nn.Linear(1, 1, bias=False))
+        nn.init.zeros_(model.weight)
+        wrapper, optimizer = nn.parallel.DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 1.0)
+        for _ in range(3):
+            optimizer.zero_grad()
+            wrapper(torch.full((1,), 2.0 * rank)).backward()
+            optimizer.step()
+        return model.weight.item()
 
-    assert World("cpu", 2).spawn(work) == [count, 0]
+    assert ranks.run(work) == [-3, -3]
 
 
 @on("cpu2")

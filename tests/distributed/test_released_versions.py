@@ -1,6 +1,8 @@
 """Programs and files from released versions still give the results that they gave then."""
 
+import functools
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -25,7 +27,12 @@ def recorded():
     ("checkpoint", "first_step"), [(None, 0), (FOLDER / "mid_epoch_0_1_0.pt", 6)], ids=["new", "resumed"]
 )
 def test_a_program_for_0_1_0(ranks, recorded, checkpoint, first_step):
-    results = ranks.run(program_0_1_0.train, checkpoint)[0]
+    def with_the_upgrade_step(rank):
+        with mock.patch.object(devshim, "replicate", functools.partial(devshim.replicate, sync_batchnorm=False)):
+            return program_0_1_0.train(rank, checkpoint)
+
+    assert ranks.run(program_0_1_0.train, checkpoint)[0]["samples"] == recorded["samples"][first_step:]
+    results = ranks.run(with_the_upgrade_step)[0]
     assert results["samples"] == recorded["samples"][first_step:]
     assert results["losses"] == pytest.approx(recorded["losses"][first_step:], abs=1e-5)
     torch.testing.assert_close(results["weights"], recorded["weights"], rtol=0, atol=1e-5)

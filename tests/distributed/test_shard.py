@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader
 import devshim
 from devshim._backends.sharding import is_spread, local_part
 
-from support.recorded import recorded_warnings
 from support.sharded import (
     WIDTH,
     Block,
@@ -224,18 +223,34 @@ def test_a_loop_that_loads_whole_weights_evaluates_first_and_logs_the_norm(ranks
 
 
 @on("cpu3")
-def test_torchs_own_backward_warns_once_the_shares_are_unequal(ranks):
+def test_torchs_own_backward_is_refused_once_the_shares_are_unequal(ranks):
     def steps(rank):
         model = devshim.shard(LanguageModel())
-        messages = []
         for ids in devshim.loader(DataLoader(sentences(10), 6)):
-            with recorded_warnings() as caught:
-                next_token_loss(model, ids).backward()
-            messages.append(caught)
-        return messages
+            next_token_loss(model, ids).backward()
 
-    equal, [unequal] = ranks.run(steps)[0]
-    assert equal == [] and "batch of 4 samples" in unequal and "devshim.backward(loss)" in unequal
+    message = ranks.errors(devshim.DevshimError, steps)
+    assert "batch of 4 samples" in message and "devshim.backward(loss)" in message
+
+
+@on("cpu3 spmd4")
+def test_assigning_to_a_sharded_parameters_data_works_or_is_refused(ranks, world, tmp_path):
+    def halve(rank, assign):
+        model = nn.Linear(4, 4, bias=False)
+        nn.init.ones_(model.weight)
+        weight = devshim.shard(model).weight
+        if assign:
+            weight.data = weight.data * 0.5
+        else:
+            weight.data *= 0.5
+        devshim.save(model, tmp_path / "model.pt")
+        return devshim.load(tmp_path / "model.pt")["weight"].unique().tolist()
+
+    assert ranks.run(halve, False) == [[0.5]] * ranks.size
+    if world.spmd_devices:
+        assert ranks.run(halve, True) == [[0.5]]
+    else:
+        assert "data.copy_(value)" in ranks.errors(devshim.DevshimError, halve, True)
 
 
 class Awkward(nn.Module):

@@ -1,41 +1,51 @@
 """The collectives that a TPU gets, on replica threads of XLA's CPU platform: their graphs, and their results."""
 
+import contextlib
 import re
 import sys
 import threading
 import types
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 import devshim
 from devshim._backends import REDUCE_FUNCTIONS, RankInfo
 from devshim._backends.xla import XlaBackend
 from devshim._backends.xla_communicator import XlaCommunicator
+from devshim._parallel.replicas import Replicas
 from devshim._runtime import Call, current_context
 from devshim._runtime.control import rendezvous
 
+from support.one_device import Plain, assert_equals_one_device, gradients
 from support.worlds import on
 
 
-def as_on_a_tpu(graphs):
+def as_on_a_tpu(graphs, steps=None):
     """Return a communicator that takes the TPU's route, and appends each all-reduce's HLO to `graphs`."""
     import torch_xla
     import torch_xla.core.xla_model as xm
 
+    steps = [] if steps is None else steps
     context = current_context()
     # On the CPU platform an all-reduce deadlocks unless the replicas compile one at a time.
     lock = vars(sys).setdefault("compile_lock_of_tests", threading.Lock())
+    barrier = vars(sys).setdefault("barrier_of_tests", threading.Barrier(2, timeout=60))
 
     def end_step(device, wait):
+        steps.append(None)
+        barrier.wait()
         with lock:
             context.backend.end_step(device)
         context.backend.end_step(device, wait=True)
 
     def all_reduce(*args, **kwargs):
         result = xm.all_reduce(*args, **kwargs)
-        graphs.append(torch_xla._XLAC._get_xla_tensors_hlo([result]))
-        devshim.barrier()
+        graphs.append(torch_xla._XLAC._get_xla_tensors_hlo(result if isinstance(result, list) else [result]))
+        barrier.wait()
         return result
 
     backend = types.SimpleNamespace(end_step=end_step)
@@ -136,3 +146,33 @@ def test_a_step_inside_the_profilers_trace(ranks):
         return model.weight.grad.item()
 
     assert ranks.run(work) == [0.5, 0.5]
+
+
+@on("threads2")
+@pytest.mark.parametrize(("num_layers", "weight"), [(1, None), (3, None), (1, "tokens")])
+def test_on_equal_shares_backward_ends_the_step_twice(ranks, num_layers, weight):
+    """With the optimizer's, that makes three graphs. The denominators and the statistics stay in the first."""
+
+    def case(api):
+        layers = [nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)) for _ in range(num_layers)]
+        model = api.replicate(nn.Sequential(*layers, nn.Linear(4, 3)))
+        x, y = api.share((torch.randn(6, 4), torch.tensor([0, 1, 2, 0, -100, -100])))
+        options = {"weight": (y != -100).sum()} if weight else {}
+        if api is Plain:
+            api.backward(F.cross_entropy(model(x), y))
+            return gradients(model)
+        devshim.mark_step(wait=True)  # The CPU platform needs the very same graph on each rank.
+        context, cuts = current_context(), []
+        context.state(Replicas).num_reductions = 2  # The third reduction doesn't compare the weights.
+        with (
+            mock.patch.dict(context._communicators, {False: as_on_a_tpu([], cuts)}),
+            mock.patch("devshim._parallel.reducer.MAX_BUCKET_BYTES", 1)
+            if devshim.is_main()
+            else contextlib.nullcontext(),
+        ):
+            devshim.barrier()
+            api.backward(F.cross_entropy(model(x), y), **options)
+        assert len(cuts) == 2
+        return gradients(model)
+
+    assert_equals_one_device(ranks, case, tolerance=1e-4)

@@ -112,14 +112,14 @@ class Ranks:
             outcomes = [pickle.loads(self._connections[rank].recv_bytes()) for rank in range(self.size)]
         except (EOFError, OSError):
             raise self._launch.exception() from None
-        self.is_open = True
+        self.is_open = not any(isinstance(outcome, devshim.RankTimeout) for outcome in outcomes)
         return outcomes
 
     def run(self, fn, *args):
         outcomes = self.outcomes(fn, *args)
         errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
         if errors:
-            self.is_open = len(errors) == self.size  # else the ranks may be out of step
+            self.is_open &= len(errors) == self.size  # else the ranks may be out of step
             raise AssertionError("\n".join(dict.fromkeys(error.remote_traceback for error in errors)))
         return outcomes
 

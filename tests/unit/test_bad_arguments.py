@@ -42,7 +42,6 @@ def test_what_is_not_a_model_is_refused():
         (lambda loss: devshim.backward(loss, "sum", weight=2), ValueError, "weighted mean"),
         (lambda loss: devshim.backward(loss, weight=-1), ValueError, "not negative"),
         (lambda loss: devshim.replicate(loss), TypeError, r"torch\.nn\.Parameter"),
-        (lambda loss: devshim.replicate(nn.Parameter(loss), sync_batchnorm=True), TypeError, "needs a module"),
         (lambda loss: devshim.gather(loss, per_sample=True), TypeError, "one entry a sample"),
         (lambda loss: devshim.gather(loss, pad="0"), TypeError, "number to fill with"),
     ],

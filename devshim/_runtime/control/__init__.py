@@ -5,7 +5,7 @@ coordinator answers when all ranks have arrived, or with an error as soon as the
 so it can time out and never waits for a device. Small values are sent inline, as the request's payload.
 """
 
-from .channel import DEFAULT_TIMEOUT, ControlChannel, CoordinatorChannel, PendingAllReduce, SingleRankChannel
+from .channel import DEFAULT_TIMEOUT, ControlChannel, CoordinatorChannel, SingleRankChannel
 from .coordinator import Coordinator
 from .messages import FINISHED, Call
 from .sockets import Address
@@ -18,6 +18,5 @@ __all__ = [
     "ControlChannel",
     "Coordinator",
     "CoordinatorChannel",
-    "PendingAllReduce",
     "SingleRankChannel",
 ]

@@ -6,7 +6,7 @@ import select
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from ..._backends import LOOPBACK_ADDRESS
 from ..._utils.errors import DevshimError
@@ -41,40 +41,26 @@ class ControlChannel(abc.ABC):
         self.rank = rank
         self.world_size = world_size
         self.lock = CallLock()
-        # Completes a call that was started and not waited for. It runs before the next one, to keep their order.
-        self.finish_earlier_call: Callable[[], object] | None = None
+        # These send what other ranks may be waiting for outside this channel.
+        self.before_next_call: list[Callable[[], object]] = []
         # Added to the next call's details, so that it matches only if all ranks have the same to tell.
         self.details_for_next_call: tuple[str, ...] = ()
 
     @abc.abstractmethod
-    def send(self, call: Call, payloads: dict[int, Any]) -> None:
-        """Send a request. `receive` must follow before the next."""
-
-    @abc.abstractmethod
-    def has_response(self) -> bool:
-        """Whether `receive` would return or raise at once."""
-
-    @abc.abstractmethod
-    def receive(self) -> dict[int, Any]:
-        """Wait for the response to the last request."""
-
-    def start_exchange(self, call: Call, payloads: dict[int, Any]) -> None:
-        """The first half of `exchange`, for a caller who holds `lock`."""
-        while finish := self.finish_earlier_call:
-            self.finish_earlier_call = None
-            finish()
-        if self.lock.caller or self.details_for_next_call:
-            caller = (self.lock.caller,) if self.lock.caller and call.name != FINISHED else ()
-            history = self.details_for_next_call
-            self.details_for_next_call = ()
-            call = Call(call.name, (*caller, *history, *call.details))
-        self.send(call, payloads)
+    def _send_and_receive(self, call: Call, payloads: dict[int, Any]) -> dict[int, Any]:
+        """Send a request, and wait for its response."""
 
     def exchange(self, call: Call, payloads: dict[int, Any]) -> dict[int, Any]:
         """Agree on `call`. `payloads` is keyed by recipient, and the result holds what this rank got, by sender."""
         with self.lock:
-            self.start_exchange(call, payloads)
-            return self.receive()
+            while self.before_next_call:
+                self.before_next_call.pop(0)()
+            if self.lock.caller or self.details_for_next_call:
+                caller = (self.lock.caller,) if self.lock.caller and call.name != FINISHED else ()
+                history = self.details_for_next_call
+                self.details_for_next_call = ()
+                call = Call(call.name, (*caller, *history, *call.details))
+            return self._send_and_receive(call, payloads)
 
     def barrier(self, call: Call) -> None:
         self.exchange(call, {})
@@ -96,8 +82,13 @@ class ControlChannel(abc.ABC):
 
     def all_reduce(self, call: Call, value: T, combine: Callable[[list[T]], Result]) -> Result:
         """Return `combine` of the list of every rank's value. The traffic grows no faster than the world."""
+        if self.world_size <= _MAX_RANKS_FOR_ONE_EXCHANGE:
+            return combine(self.all_gather(call, value))
         with self.lock:
-            return PendingAllReduce(self, call, value, combine).wait()
+            received = self.exchange(call, {0: value})
+            combined = combine([received[rank] for rank in range(self.world_size)]) if self.rank == 0 else None
+            result: Result = self.broadcast(Call(call.name), combined)
+            return result
 
     def node_address(self) -> str:
         """Return this node's IP address on the network over which the ranks have connected. All must call this."""
@@ -107,75 +98,19 @@ class ControlChannel(abc.ABC):
         return routes[0].coordinator_ip if routes else LOOPBACK_ADDRESS
 
 
-class PendingAllReduce(Generic[T, Result]):
-    """Starts `ControlChannel.all_reduce`, so that the caller can work while it waits. The caller holds the lock."""
-
-    def __init__(self, channel: ControlChannel, call: Call, value: T, combine: Callable[[list[T]], Result]) -> None:
-        self._channel = channel
-        self._call = call
-        self._combine = combine
-        self._goes_through_rank_0 = channel.world_size > _MAX_RANKS_FOR_ONE_EXCHANGE
-        self._is_in_second_exchange = False
-        self._results: list[Result] = []  # Empty until the result is known, which may be None.
-        self._error: DevshimError | None = None
-        channel.start_exchange(call, {0 if self._goes_through_rank_0 else ALL_RANKS: value})
-        channel.finish_earlier_call = self.wait
-
-    def poll(self) -> bool:
-        """Return whether the result is here. This never waits, and leaves any error for `wait` to raise."""
-        while not self._results and self._error is None and self._channel.has_response():
-            self._advance()
-        return bool(self._results)
-
-    def wait(self) -> Result:
-        while not self._results:
-            if self._error is not None:
-                raise self._error
-            self._advance()
-        return self._results[0]
-
-    def _advance(self) -> None:
-        channel = self._channel
-        channel.finish_earlier_call = None  # If the wait is interrupted, the next call doesn't take it up again.
-        try:
-            received = channel.receive()
-            if self._is_in_second_exchange:
-                self._results.append(received[0])
-            elif not self._goes_through_rank_0:
-                self._results.append(self._combine_in_rank_order(received))
-            else:
-                payloads = {ALL_RANKS: self._combine_in_rank_order(received)} if channel.rank == 0 else {}
-                channel.send(Call(self._call.name), payloads)
-                self._is_in_second_exchange = True
-                channel.finish_earlier_call = self.wait
-        except DevshimError as error:
-            self._error = error
-
-    def _combine_in_rank_order(self, received: dict[int, T]) -> Result:
-        return self._combine([received[rank] for rank in range(self._channel.world_size)])
-
-
 class SingleRankChannel(ControlChannel):
     """The channel of a world of one, which sends nothing."""
 
     def __init__(self) -> None:
         super().__init__(rank=0, world_size=1)
-        self._payloads: dict[int, Any] = {}
 
-    def exchange(self, call: Call, payloads: dict[int, Any]) -> dict[int, Any]:
+    def _send_and_receive(self, call: Call, payloads: dict[int, Any]) -> dict[int, Any]:
         return dict(enumerate(payloads.values()))  # There is at most one, and it is from rank 0.
+
+    exchange = _send_and_receive
 
     def all_reduce(self, call: Call, value: T, combine: Callable[[list[T]], Result]) -> Result:
         return combine([value])
-
-    def send(self, call: Call, payloads: dict[int, Any]) -> None:
-        self._payloads = payloads
-
-    def has_response(self) -> bool:
-        return True
-
-    def receive(self) -> dict[int, Any]:
-        return dict(enumerate(self._payloads.values()))
 
 
 class CoordinatorChannel(ControlChannel):
@@ -200,7 +135,6 @@ class CoordinatorChannel(ControlChannel):
     ) -> None:
         super().__init__(rank, world_size)
         self._is_supervised = is_supervised
-        self._request: Request | None = None  # The one that waits for its response.
         self._poll_rendezvous = poll_rendezvous
         self._sequence_number = 0
         self._connection = sockets.connect(address, rank)
@@ -209,7 +143,7 @@ class CoordinatorChannel(ControlChannel):
         self._poller.register(self._connection, select.POLLIN)
         _open_channels.add(self)
 
-    def send(self, call: Call, payloads: dict[int, Any]) -> None:
+    def _send_and_receive(self, call: Call, payloads: dict[int, Any]) -> dict[int, Any]:
         if self._connection.closed:
             raise DevshimError(
                 f"{call.name} needs every rank, but was called in a rank's child process or after its end. "
@@ -217,16 +151,9 @@ class CoordinatorChannel(ControlChannel):
             )
         self._sequence_number += 1
         pickled = {recipient: pickle.dumps(payload, protocol=5) for recipient, payload in payloads.items()}
-        self._request = Request(self._sequence_number, call.name, call.details, user_line(), self.timeout, pickled)
-        with log_and_ignore("send a request, as `receive` will report", ConnectionError):
-            self._connection.send_bytes(pickle.dumps(tuple(self._request), protocol=5))
-
-    def has_response(self) -> bool:
-        return bool(self._poller.poll(0))
-
-    def receive(self) -> dict[int, Any]:
-        request, self._request = self._request, None
-        assert request is not None
+        request = Request(self._sequence_number, call.name, call.details, user_line(), self.timeout, pickled)
+        with log_and_ignore("send a request, as the wait for its response will report", ConnectionError):
+            self._connection.send_bytes(pickle.dumps(tuple(request), protocol=5))
         try:
             response = self._wait_for_response(request)
         except (EOFError, ConnectionError):  # The coordinator has ended with rank 0's process.

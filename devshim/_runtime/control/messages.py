@@ -12,6 +12,7 @@ FINISHED = "finished"
 FROM_THREAD = "called from a thread"
 FROM_SIGNAL_HANDLER = "called from a signal handler"
 AFTER_FAILED_BACKWARD = "after a backward() that raised an exception"
+LEFT_OUT = "after leaving out"
 FOR_BATCH = "the gradients of"
 PEEKING = "peeking, or inside another pass"
 

@@ -11,12 +11,18 @@ from .messages import (
     FOR_BATCH,
     FROM_SIGNAL_HANDLER,
     FROM_THREAD,
+    LEFT_OUT,
     PEEKING,
     Call,
     Request,
 )
 
 _MAX_LINES = 4
+_SAME_LAYERS = (
+    "Batch normalisation takes its statistics from all ranks, so in training they must all run the same such layers. "
+    "To run the model on one rank, call model.eval() first, or use `with devshim.solo():`. If the ranks run different "
+    "layers, pass sync_batchnorm=False to replicate()."
+)
 # By the start of a detail that not all ranks have. The first that applies is shown.
 _HINTS_BY_DETAIL = {
     FROM_SIGNAL_HANDLER: (
@@ -31,6 +37,7 @@ _HINTS_BY_DETAIL = {
         "Some ranks caught an exception from backward(), so their gradients are missing from that step, and the "
         "replicas may differ. Let the exception end the run, and resume from the last checkpoint."
     ),
+    LEFT_OUT: _SAME_LAYERS,
     FOR_BATCH: (
         "A rank skipped a step that the others took. Don't `continue` on one rank: call backward(loss, weight=0) "
         "there, which adds nothing even if the loss is NaN, and step the optimizer as usual."
@@ -111,6 +118,8 @@ def _hint_for_different_values(call_name: str) -> str:
 
 
 def _hint_for_different_calls(call_names: set[str]) -> str:
+    if any("batch normalisation" in name for name in call_names):
+        return _SAME_LAYERS
     if "save()" in call_names:
         return (
             "Call save() on every rank, not under `if devshim.is_main():`. Only rank 0 writes. "

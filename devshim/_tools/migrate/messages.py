@@ -21,10 +21,6 @@ SUMMED_LOSS = (
     "summed loss: this loss comes from a sum, and backward expects a mean. If it sums over the batch, write "
     'devshim.backward(loss, "sum"). If it is a mean after all, say so: devshim.backward(loss, "mean").'
 )
-WEIGHTED_LOSS = (
-    "weighted loss: with ignored labels or class weights, a mean is not taken over samples. Pass its denominator, as "
-    "in devshim.backward(loss, weight=(labels != -100).sum()). If every sample counts alike, pass weight=len(labels)."
-)
 PAIRWISE_LOSS = (
     "pairwise loss: this compares the samples of a batch with each other, and a rank has only its share. Pass the "
     "features and the labels through devshim.gather first."
@@ -97,10 +93,6 @@ CALLED_BEFORE_REPLICATE = (
 CHANGED_AFTER_REPLICATE = (
     "initialised late: this changes `{name}` after devshim.replicate, and random values differ between ranks. Call "
     "devshim.replicate after it instead."
-)
-BATCH_NORM = (
-    "batch norm: batch normalisation sees only this rank's share. For one device's answer, pass sync_batchnorm=True. "
-    "To keep each rank's own statistics, which is faster, pass sync_batchnorm=False."
 )
 WRAPPER_ATTRIBUTE = (
     "wrapper: the model is no longer wrapped, so it has no `{name}`. Use the model itself. In place of no_sync(), "

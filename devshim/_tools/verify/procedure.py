@@ -44,7 +44,7 @@ _NOTES = {
     events.AUGMENTATION: "Each sample got the same random augmentation in the runs that were compared with one rank.",
     events.BATCH_NORM: (
         "Batch normalisation used the whole batch's statistics in the runs that were compared with one rank. In your "
-        "own runs it uses each rank's share, unless you pass sync_batchnorm=True to devshim.replicate."
+        "own runs it uses each rank's share, since it has sync_batchnorm=False or is not replicated."
     ),
 }
 
@@ -231,7 +231,9 @@ class Procedure:
                 self._lines_reported.add(line)
                 self._add_finding(sentence)
         if run.failure:
-            self._report_failure(run)
+            is_same_fault = difference is not None and difference.kind is Kind.BETWEEN_RANKS and _is_refusal(run)
+            if not is_same_fault:
+                self._report_failure(run)
         elif is_comparable:
             numbers = counted(count_compared_numbers(run, self._reference), "printed number")
             add_once(self._report.compared, f"{counted(run.main.num_steps, 'step')} and {numbers} on {run.where}.")
@@ -239,12 +241,12 @@ class Procedure:
     def _report_failure(self, run: Run) -> None:
         moment = f"After step {run.main.num_steps}" if run.main.updates else "Before its first step"
         sentence = f"{moment} on {run.where}, the program {run.failure}"
-        if run.main.updates and "not in the same call" in sentence:
+        if run.main.updates and "not in the same call" in sentence and "batch normalisation" not in sentence:
             sentence += (
                 "\nIf the ranks took different branches, as at an early stop, that decision follows each rank's own "
                 "metric. Compute it from all ranks' samples, with devshim.reduce or devshim.gather."
             )
-        elif run.plan.nprocs > 1 and re.search(r"Error: .*\b(shape|size)", run.failure or ""):
+        elif run.plan.nprocs > 1 and not _is_refusal(run) and re.search(r"Error: .*\b(shape|size)", run.failure or ""):
             sentence += (
                 "\nIt runs on one rank. Each of several holds only its share of a batch, so write len(x) wherever a "
                 "shape uses the batch size."
@@ -371,3 +373,8 @@ def _ranks_available(backend: str, nprocs: int, sharded: bool) -> int:
     except ValueError:
         return 1
     return 1 if launch.uses_replicas else nprocs
+
+
+def _is_refusal(run: Run) -> bool:
+    """Whether devshim stopped the run with an error of its own, which gives the cure."""
+    return "with DevshimError" in (run.failure or "")

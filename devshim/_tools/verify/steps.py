@@ -279,17 +279,15 @@ def _explain_gradient(run: Run, updates: Sequence[Update], expected: Update) -> 
             f'summed. Leave op="sum" out of {call}.'
         )
     others = (
-        "If it is a mean over tokens, or has class weights or a mask, pass its denominator as weight=. If it compares "
-        "samples with each other, as a contrastive loss does, compute it on devshim.gather(...) of the embeddings. If "
-        "it adds a sum to a mean, make both means."
+        "If it is a mean over tokens, or has class weights or a mask, call devshim.backward(loss) with no options, "
+        "outside torch.compile. If it compares samples with each other, as a contrastive loss does, compute it on "
+        "devshim.gather(...) of the embeddings. If it adds a sum to a mean, make both means."
     )
     shares = share_sizes(updates)
-    is_unweighted = reduction is None or (reduction.name == "reduce_gradients" and not reduction.has_weight)
-    if len(set(shares)) > 1 and is_unweighted:
-        cure = f"Pass weight=len(batch) to {call}, or use" if reduction else "Use"
+    if len(set(shares)) > 1 and reduction is None:
         return (
             f"The likely cause is a mean of means: the ranks have unequal shares ({', '.join(map(str, shares))} "
-            f"samples), and their gradients are averaged with equal weights. {cure} devshim.backward(loss), which "
+            f"samples), and their gradients are averaged with equal weights. Use devshim.backward(loss), which "
             "weights each rank by its share."
         )
     return (

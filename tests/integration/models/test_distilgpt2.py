@@ -56,7 +56,7 @@ def train_save_and_load(rank, path):
     for batch in devshim.loader(batches, pad={"input_ids": 0, "attention_mask": 0, "labels": -100}, buckets=[16]):
         optimizer.zero_grad()
         loss, tokens = model(**batch).loss, (batch["labels"][:, 1:] != -100).sum()
-        devshim.backward(loss, weight=tokens)
+        devshim.backward(loss)
         optimizer.step()
         devshim.mark_step()
         losses.append(devshim.reduce(loss, weight=tokens).item())

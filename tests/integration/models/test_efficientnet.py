@@ -29,8 +29,7 @@ def plain_loop():
     before = weights(model)
     for x, y in batches:
         optimizer.zero_grad()
-        # Batch statistics are a rank's own, so each half of the batch goes through the model alone.
-        F.cross_entropy(torch.cat([model(half) for half in x.chunk(2)]), y).backward()
+        F.cross_entropy(model(x), y).backward()
         optimizer.step()
     return before, weights(model)
 

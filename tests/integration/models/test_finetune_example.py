@@ -10,7 +10,7 @@ import torch
 import devshim
 from devshim.testing import max_compiles
 
-from .model_support import LANGUAGE_MODEL, on_two_ranks
+from .model_support import LANGUAGE_MODEL, QuickWorld, assert_same_training, on_two_ranks
 
 pytestmark = pytest.mark.models
 
@@ -61,6 +61,26 @@ def test_a_run_killed_in_mid_epoch_resumes_bit_for_bit(ranks, tiny_model, tmp_pa
     unbroken, resumed = (torch.load(tmp_path / name, weights_only=True) for name in ("unbroken.pt", "resumed.pt"))
     assert resumed["optimizer"]["state"][0]["step"] == 6
     torch.testing.assert_close(resumed["model"], unbroken["model"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("world", [QuickWorld("cpu", 3), QuickWorld("xla", 2)], ids=["cpu3", "xla2"])
+def test_several_ranks_give_one_ranks_weights(ranks, tiny_model, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(tiny_model, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
+    for part in (model, AutoTokenizer.from_pretrained(tiny_model)):
+        part.save_pretrained(tmp_path / "model")
+
+    def train(rank, name):
+        example = runpy.run_path(str(EXAMPLE))
+        flags = f"text --full-precision --lr 0.01 --batch-size 5 --model {tmp_path / 'model'}"
+        flags += f" --checkpoint {tmp_path / name}"
+        example["train"](rank, LINES + LINES[:3], example["parse"](flags.split()))
+
+    QuickWorld("cpu", 1).spawn(train, "one.pt")
+    ranks.run(train, "several.pt")
+    one, several = (torch.load(tmp_path / name)["model"] for name in ("one.pt", "several.pt"))
+    assert_same_training(model.state_dict(), one, several, share=1e-2)
 
 
 def test_the_script_lowers_the_loss(tiny_model, tmp_path, monkeypatch):

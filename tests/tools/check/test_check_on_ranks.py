@@ -1,7 +1,6 @@
 """One launch for each form of world. Every case runs in it, and the tests read the reports."""
 
 import contextlib
-import warnings
 
 import pytest
 import torch
@@ -32,7 +31,9 @@ def dataset():
 
 
 def train(batches, reduces=True, poison=0.0):
-    model = devshim.replicate(nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Linear(4, 3)))
+    """A replicated model whose gradients aren't reduced would be an error, with or without `check()`."""
+    model = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))
+    model = devshim.replicate(model, sync_batchnorm=False) if reduces else devshim.to_device(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for x, y in batches:
         optimizer.zero_grad()
@@ -95,14 +96,10 @@ def test_a_finding_on_one_rank_reaches_all(reports):
 
 def test_the_variable_checks_an_unedited_script_and_prints_once(capfd):
     def script(rank):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for _ in range(2):
-                train(devshim.loader(dataset()), reduces=False)
-        return [str(warning.message) for warning in caught]
+        for _ in range(2):
+            train(devshim.loader(dataset()), reduces=False)
 
-    [warning], none = launch(script, ("cpu", None), DEVSHIM_CHECK="1")
-    assert "never reduced" in warning and "reduce_gradients" in warning and none == []
+    launch(script, ("cpu", None), DEVSHIM_CHECK="1")
     assert capfd.readouterr().out.count("drifted apart") == 1
 
 

@@ -55,7 +55,7 @@ CASES = {
             a, b = model(x), model(y)
             summed(a, y).backward()  #! summed loss
             (F.mse_loss(a, y) + (a - y).abs().sum()).backward()  #! summed loss
-            F.cross_entropy(a, y, ignore_index=0).backward()  #! weighted loss
+            F.cross_entropy(a, y, ignore_index=0).backward()
             F.cross_entropy(a @ b.T, y).backward()  #! pairwise loss
             (a / a.std()).mean().backward()  #! batch statistic
             a.backward(b)  #! backward
@@ -139,7 +139,7 @@ CASES = {
         class Net(nn.Module):
             def __init__(self):
                 self.norm = nn.BatchNorm1d(3)
-        net = Net().cuda()  #! batch norm
+        net = Net().cuda()
         net.apply(initialise)  #! initialised late
         net.head = nn.Linear(3, 1)  #! initialised late
         scale = nn.Parameter(torch.ones(1))

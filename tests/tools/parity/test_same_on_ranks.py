@@ -67,9 +67,8 @@ def test_it_names_what_differs(finish, message):
         assert_same_on_ranks(Head(finish), batch(), backend="cpu")
 
 
-def test_batch_normalisation_is_explained():
-    with pytest.raises(AssertionError, match="each rank's own statistics"):
-        assert_same_on_ranks(nn.BatchNorm1d(4), batch()["x"], backend="cpu")
+def test_batch_normalisation_passes():
+    assert_same_on_ranks(nn.BatchNorm1d(4), batch()["x"], backend="cpu")
 
 
 def test_wrong_arguments_are_refused_before_any_launch():

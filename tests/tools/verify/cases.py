@@ -32,10 +32,10 @@ CORRECT = {
 
 FAULTY = {
     "never reduced": ((programs.classifier, "never reduced"), "Step 1 .*gradients are never reduced"),
-    "mean of means": ((programs.classifier, "mean of means"), r"Step 1 .*mean of means.*\(6, 5, 5 samples\)"),
+    "mean of means": ((programs.classifier, "mean of means"), "Step 1 .*mean of means with the wrong weights"),
     "mean of means, 3 divides": ((programs.classifier, "mean of means", 24), "on 5 cpu ranks.*mean of means"),
     "summed loss": ((programs.classifier, "summed loss"), 'about 1/3 .*Pass op="sum"'),
-    "not replicated": ((programs.classifier, "not replicated"), "Step 1 .*model was not replicated"),
+    "not replicated": ((programs.classifier, "not replicated"), "drifted apart.*never went through devshim.replicate"),
     "plain DataLoader": ((programs.classifier, "not sharded"), "not sharded.*Loop over devshim.loader"),
     "shard=False": ((programs.classifier, "shard=False"), "not sharded.*shard=False"),
     "early clipping": ((programs.classifier, "early clipping"), r"clipped at \S*programs.py:\d+ before"),
@@ -68,7 +68,7 @@ FAULTY = {
     "repeated epochs": ((programs.resumable, "repeated epochs"), "steps are repeated"),
     "repeated step": ((programs.counting_steps, 0), "steps are repeated"),
     "skipped step": ((programs.counting_steps, 2), "steps are skipped"),
-    "sharded mean of means": ((programs.sharded, "mean of means"), "mean of means"),
+    "sharded mean of means": ((programs.sharded, "mean of means"), "unequal shares.*devshim.backward"),
     "no step": ((programs.no_step,), "takes no step"),
 }
 

@@ -63,7 +63,7 @@ def classifier(rank, fault=None, batch_size=16):
                 if fault == "early clipping":
                     nn.utils.clip_grad_norm_(model.parameters(), 100.0)
                 if fault != "never reduced":
-                    devshim.reduce_gradients(model, weight=None if fault == "mean of means" else len(y))
+                    devshim.reduce_gradients(model, weight=1 if fault == "mean of means" else None)
             else:
                 devshim.backward(loss)
                 nn.utils.clip_grad_norm_(model.parameters(), 0.3)
@@ -112,7 +112,7 @@ def noisy(rank, fault=None):
 
     devshim.seed(0)
     logging.basicConfig(level=logging.INFO)
-    model = devshim.replicate(make_model(nn.BatchNorm1d(8), nn.Dropout(0.3)))
+    model = devshim.replicate(make_model(nn.BatchNorm1d(8), nn.Dropout(0.3)), sync_batchnorm=False)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
 
     def forward(x):
@@ -125,7 +125,7 @@ def noisy(rank, fault=None):
                 loss = F.cross_entropy(checkpoint(forward, x, use_reentrant=False), y)
             optimizer.zero_grad()
             loss.backward()
-            devshim.reduce_gradients(model, weight=None if fault == "mean of means" else len(y))
+            devshim.reduce_gradients(model, weight=1 if fault == "mean of means" else None)
             optimizer.step()
             shown = loss.item() if fault == "local metric" else devshim.reduce(loss.item(), weight=len(y))
             logging.info("loss %.5f", shown)
@@ -150,7 +150,7 @@ def mixup(rank):
 def gan(rank, fault=None):
     devshim.seed(0)
     generator = devshim.replicate(nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 6)))
-    critic = devshim.replicate(make_model(nn.BatchNorm1d(8)), sync_batchnorm=True)
+    critic = devshim.replicate(make_model(nn.BatchNorm1d(8)))
     generator_optimizer, critic_optimizer = (torch.optim.Adam(m.parameters(), 0.01) for m in (generator, critic))
     fixed_noise = torch.randn(5, 4, device=devshim.device())
     batches = make_batches()
@@ -166,7 +166,7 @@ def gan(rank, fault=None):
             loss.backward() if fault == "never reduced" else devshim.backward(loss)
             generator_optimizer.step()
         if devshim.is_main():
-            with torch.no_grad():
+            with devshim.solo(), torch.no_grad():
                 generator(fixed_noise)
 
 
@@ -202,7 +202,7 @@ def without_loader(rank, draw, fault=None):
             x, y = devshim.to_device(batch if fault == "not sharded" else devshim.split(batch))
             optimizer.zero_grad()
             F.cross_entropy(model(x), y).backward()
-            devshim.reduce_gradients(model, weight=None if fault == "mean of means" else len(y))
+            devshim.reduce_gradients(model, weight=1 if fault == "mean of means" else None)
             optimizer.step()
 
 
@@ -231,7 +231,7 @@ def tokens(rank, fault=None):
         for text in batches:
             loss = F.cross_entropy(model[1](model[0](text[:, :-1]))[0].transpose(1, 2), text[:, 1:], ignore_index=0)
             optimizer.zero_grad()
-            devshim.backward(loss, weight=None if fault == "mean of means" else (text[:, 1:] != 0).sum())
+            devshim.backward(loss, "mean" if fault == "mean of means" else None)
             optimizer.step()
 
 

@@ -13,17 +13,13 @@ _MEANS = ("mean", "nanmean")
 _PRODUCTS = ("matmul", "mm")
 
 
-def unusual_losses(program: Program) -> Notes:
-    flow = program.analysis(DataFlow)
+def summed_losses(program: Program) -> Notes:
     for call in program.calls("devshim.backward"):
         loss = argument(call, 0, "loss")
         if loss is None or argument(call, 1, "op") or argument(call, None, "weight"):
             continue
-        sources = flow.sources(loss)
         if _is_sum(program, loss):
             yield call, messages.SUMMED_LOSS
-        elif any(_has_own_denominator(program, source) for source in sources):
-            yield call, messages.WEIGHTED_LOSS
 
 
 def whole_batch_terms(program: Program) -> Notes:
@@ -99,24 +95,6 @@ def _is_over_parameters(program: Program, node: cst.CSTNode) -> bool:
     """A penalty on the weights is the same on every rank, so its mean over the ranks is right."""
     flow = program.analysis(DataFlow)
     return not flow.is_per_rank(node) and any(method_name(source) == "parameters" for source in flow.sources(node))
-
-
-def _has_own_denominator(program: Program, node: cst.CSTNode) -> bool:
-    if isinstance(node, cst.Attribute) and node.attr.value == "loss":  # A language model's own loss.
-        kinds = ("CausalLM", "MaskedLM", "Seq2SeqLM", "LMHead", "ConditionalGeneration", "TokenClassification")
-        return any(
-            kind in name for name in program.references.values() if name.startswith("transformers.") for kind in kinds
-        )
-    if isinstance(node, cst.BinaryOperation) and isinstance(node.operator, cst.Divide):  # total / mask.sum()
-        return any(method_name(origin) == "sum" for origin in program.origins(node.right))
-    if not isinstance(node, cst.Call):
-        return False
-    for criterion in _loss_calls(program, node):
-        name = program.callee(criterion).rpartition(".")[2]
-        if name in ("CrossEntropyLoss", "NLLLoss", "cross_entropy", "nll_loss"):
-            weight = argument(criterion, 0 if name.endswith("Loss") else 2, "weight")
-            return bool(weight or argument(criterion, None, "ignore_index"))
-    return False
 
 
 def _compares_samples(program: Program, node: cst.CSTNode) -> bool:

@@ -10,7 +10,6 @@ from ..analysis.syntax import argument, method_name, receiver
 from .note import Notes, quoted
 
 # These families of torchvision and timm have no batch normalisation.
-_WITHOUT_BATCH_NORM = ("vit", "swin", "convnext", "alexnet", "squeezenet")
 
 
 def unreplicated_models(program: Program) -> Notes:
@@ -79,19 +78,6 @@ def early_calls(program: Program) -> Notes:
             yield call, messages.CALLED_BEFORE_REPLICATE.format(name=quoted(call.func))
 
 
-def batch_normalisation(program: Program) -> Notes:
-    calls = program.calls("devshim.replicate")
-    decided = {
-        origin
-        for call in calls
-        if argument(call, None, "sync_batchnorm")
-        for origin in models.identities(program, call)
-    }
-    for call in calls:
-        if any(_has_batch_norm(program, origin, set()) for origin in models.identities(program, call) - decided):
-            yield call, messages.BATCH_NORM
-
-
 def wrapper_attributes(program: Program) -> Notes:
     for attribute in program.tree.all(cst.Attribute):
         if attribute.attr.value in ("module", "no_sync") and attribute not in program.variables.targets:
@@ -116,15 +102,3 @@ def _trained_by(program: Program, parameters: cst.BaseExpression) -> list[cst.Ba
 def _owners(node: cst.BaseExpression) -> list[cst.BaseExpression]:
     """Return `model.head.weight`, `model.head` and `model` for the first."""
     return [node, *_owners(node.value)] if isinstance(node, cst.Attribute | cst.Subscript) else [node]
-
-
-def _has_batch_norm(program: Program, node: cst.CSTNode, seen: set[cst.CSTNode]) -> bool:
-    tree = program.tree
-    seen.add(node)
-    for reference, name in program.references.items():
-        is_vision_model = name.startswith(("torchvision.models.", "timm.create_model"))
-        has_it = is_vision_model and not name.rpartition(".")[2].lower().startswith(_WITHOUT_BATCH_NORM)
-        if (has_it or (name.startswith("torch.nn.") and "BatchNorm" in name)) and tree.contains(node, reference):
-            return True
-    definitions = {program.definition(name) for name in tree.within(node, cst.Name)}
-    return any(_has_batch_norm(program, inner, seen) for inner in definitions if inner and inner not in seen)

@@ -33,7 +33,7 @@ class LayerSteering:
         self._is_in_synchronized_layer = False
 
     def install(self) -> None:
-        """A layer with `sync_batchnorm=True` is left alone, since it claims to equal one rank's by itself."""
+        """A synchronised layer is left alone, since it claims to equal one rank's by itself."""
 
         def note_layer(module: nn.Module, *_: object, has_ended: bool = False) -> None:
             if is_synchronized(module):
