@@ -5,6 +5,7 @@ import importlib.util
 import os
 
 import agreements
+import deep_models
 import growth
 import large_models
 import launches
@@ -15,7 +16,7 @@ import steps
 import checkpoints
 
 BENCHMARKS = [
-    *(steps.one_rank, steps.two_ranks, steps.guards, large_models.slow_link, large_models.peak_memory),
+    *(steps.one_rank, steps.two_ranks, deep_models.deep_models, large_models.slow_link, large_models.peak_memory),
     *(steps.metrics, steps.moving, steps.loading, steps.xla),
     *(launches.importing, launches.spawning, checkpoints.files, growth.sizes, growth.worlds),
     agreements.agreements,

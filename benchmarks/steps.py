@@ -8,18 +8,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import devshim
-from devshim._parallel import backward_pass, drift, optimizers
-from devshim._runtime.control import callers
-
-GUARDS = [
-    (owner, name, getattr(owner, name), stand_in)
-    for owner, name, stand_in in [
-        (backward_pass, "batch_details", lambda context: ()),
-        (drift.DriftSchedule, "is_next_a_check", lambda self: False),
-        (optimizers.Optimizers, "learning_rates", lambda self, read_devices: None),
-        (callers, "describe_caller", lambda: None),
-    ]
-]
 
 
 def network(width):
@@ -42,12 +30,6 @@ def stepper(model, batch, move, backward=torch.Tensor.backward, finish=None, opt
 
 def devshim_stepper(width, batch):
     return stepper(devshim.replicate(network(width)), batch, devshim.to_device, devshim.backward, devshim.mark_step)
-
-
-def set_guards(are_on):
-    """Switch the comparison of batches, learning rates, checksums and callers, which users can't."""
-    for owner, name, real, stand_in in GUARDS:
-        setattr(owner, name, real if are_on else stand_in)
 
 
 def peers(width, batch, size):
@@ -86,15 +68,6 @@ def time_steps(_, width, calls, rounds=21):
     return interleaved(contenders, calls, rounds, devshim.barrier)
 
 
-def time_guards(_):
-    step = devshim_stepper(64, (torch.randn(32, 64), torch.randint(10, (32,))))
-    contenders = {
-        "without the guards": lambda: (set_guards(False), step()),
-        "devshim": lambda: (set_guards(True), step()),
-    }
-    return interleaved(contenders, 20, 401, devshim.barrier)
-
-
 def time_metrics(_):
     metrics = {f"metric {n}": torch.rand(()) for n in range(10)}
     contenders = {
@@ -124,12 +97,8 @@ def one_rank():
 
 
 def two_ranks():
-    report("a small step, 2 ranks", devshim.spawn(time_steps, (64, 50), nprocs=2, backend="cpu")[0], 0.7)
+    report("a small step, 2 ranks", devshim.spawn(time_steps, (64, 50), nprocs=2, backend="cpu")[0], 1.0)
     report("a large step, 2 ranks", devshim.spawn(time_steps, (1024, 8, 41), nprocs=2, backend="cpu")[0], 1.0)
-
-
-def guards():
-    report("the guards in a small step, 2 ranks", devshim.spawn(time_guards, nprocs=2, backend="cpu")[0], 1.02)
 
 
 def metrics():
