@@ -40,6 +40,7 @@ class MeanLoss:
         for index, (group, counted) in enumerate(zip(self._groups, self._counted)):
             self._places |= {term: (index, None) for term in group if term.is_sum and index > 0}
             self._places |= {term: (index, position) for position, term in enumerate(counted)}
+        self._terms_by_edge = self._sort_terms_by_edge()
 
     def counts_a_gathered_term(self) -> bool:
         return any(self._reader.is_gathered(term.node, term.reduction) for term in self._terms)
@@ -70,7 +71,7 @@ class MeanLoss:
         return (*term.path.outer_divisors, *term.own_divisors)
 
     def summary(self) -> LossSummary:
-        ties = [self._tie(terms) for terms in self._terms_by_edge().values() if len(terms) > 1]
+        ties = [self._tie(terms) for terms in self._terms_by_edge.values() if len(terms) > 1]
         suspicion, sum_denominator = self._suspicion()
         return LossSummary(
             groups=[self._summarize_group(index) for index in range(len(self._groups))],
@@ -104,7 +105,7 @@ class MeanLoss:
             and 1 in group[0].path.sizes
         )
 
-    def _terms_by_edge(self) -> dict[Edge, list[Term]]:
+    def _sort_terms_by_edge(self) -> dict[Edge, list[Term]]:
         """A learned factor's gradient holds the values of its terms, so it needs their share too."""
         by_edge: dict[Edge, list[Term]] = {}
         for term in self._terms:
@@ -113,7 +114,7 @@ class MeanLoss:
         return {edge: self._that_matter(terms) for edge, terms in by_edge.items()}
 
     def _that_matter(self, terms: list[Term]) -> list[Term]:
-        if len({self._places.get(term) for term in terms}) == 1:
+        if len(self._tie(terms)) == 1:
             return terms[:1]
         return [term for term in terms if self._is_local(term)] or terms[:1]
 
@@ -158,7 +159,7 @@ class MeanLoss:
                     drop_nans_if(
                         hooks, (share == 0).all() if torch.is_tensor(share) else not share, term.dividing_nodes
                     )
-        by_edge = {edge: by_term[terms[0]] for edge, terms in self._terms_by_edge().items()}
+        by_edge = {edge: by_term[terms[0]] for edge, terms in self._terms_by_edge.items()}
         first = next(iter(by_edge.values()))
         if None in by_edge or all(isinstance(share, float) and share == first > 0 for share in by_edge.values()):
             return first

@@ -120,10 +120,10 @@ class LossReader:
         elif (reduction := as_reduction(node)) and reduction.combines is not Combines.NONLINEARLY:
             self._visit_reduction(reduction, edge, path)
         else:
-            self._add_function(node, edge, path, self._batch_reductions(node, stop_at_samples=True))
+            self._add_function(node, edge, path, self._local_reductions(node, stop_at_samples=True))
 
     def _add_function(self, node: Any, edge: Edge, path: Path, beneath: list[Reduction]) -> None:
-        reduction = next((each for each in beneath if not self.is_same_on_all_ranks(each.node, each)), None)
+        reduction = next(iter(beneath), None)
         self.terms.append(Term(edge, node, path, reduction, is_nonlinear=reduction is not None))
 
     def _visit_product(self, node: Any, edge: Edge, path: Path) -> None:
@@ -189,14 +189,14 @@ class LossReader:
             return True  # The samples needn't be along dimension 0.
         return bool(self._batch_reductions(source))
 
-    def _local_reductions(self, node: Any) -> list[Reduction]:
-        return [each for each in self._batch_reductions(node) if not self.is_same_on_all_ranks(each.node, each)]
+    def _local_reductions(self, node: Any, stop_at_samples: bool = False) -> list[Reduction]:
+        found = self._batch_reductions(node, stop_at_samples)
+        return [each for each in found if not self.is_same_on_all_ranks(each.node, each)]
 
     def _reductions_beneath(self, node: Any) -> list[Reduction]:
         node = node.next_functions[0][0] if operator_of(node) == "Pow" else node  # A squared norm is one reduction.
         operands = [child for child, _ in node.next_functions if child is not None]
-        found = [each for operand in operands for each in self._batch_reductions(operand, stop_at_samples=True)]
-        return [each for each in found if not self.is_same_on_all_ranks(each.node, each)]
+        return [each for operand in operands for each in self._local_reductions(operand, stop_at_samples=True)]
 
     def _batch_reductions(self, root: Any, stop_at_samples: bool = False) -> list[Reduction]:
         """Return the reductions over the batch from which `root` is computed element by element."""

@@ -53,7 +53,7 @@ def backward(
         weight = _check_weight(weight, op)
     note_backward()
     if TOOL_HOOKS.on_reduction:
-        TOOL_HOOKS.on_reduction("backward", op or "mean", weight)
+        TOOL_HOOKS.on_reduction("backward", op or "mean")
 
     if kwargs and isinstance(kwargs.get("inputs"), Iterator):  # It is read twice.
         kwargs["inputs"] = list(kwargs["inputs"])

@@ -115,9 +115,8 @@ class BufferSync:
             is_mean = is_averaged[keys[group[0]]]
             self._packed.append(([keys[index] for index in group], is_mean))
             flat = complex_to_real(compat.flatten_all([tensors[index] for index in group])).view(-1)
-            if (
-                is_mean
-            ):  # In the widest type, the mean of equal values is that value again. The last entry counts ranks.
+            if is_mean:
+                # In the widest type, the mean of equal values is that value again. The last entry counts the ranks.
                 flat = flat.to(torch.float64 if flat.is_cpu else self._context.backend.widest_float)
                 flats.append(apply_weight(torch.cat([flat, flat.new_ones(1)]), own.counts | own.is_first))
             else:  # A sum in which only one rank has values lets all buffers travel with the gradients.

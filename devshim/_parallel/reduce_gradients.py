@@ -64,7 +64,7 @@ def reduce_gradients(
     weight = check_weight(weight, op)
     note_reduction()
     if TOOL_HOOKS.on_reduction:
-        TOOL_HOOKS.on_reduction("reduce_gradients", op, weight)
+        TOOL_HOOKS.on_reduction("reduce_gradients", op)
     context = current_context()
     if context.world_size == 1:
         _reduce_on_one_rank(model, weight)

@@ -57,8 +57,8 @@ class ToolHooks:
     read_samples: Callable[[Any, list[Any]], list[Any]] | None = None
     # On one rank too, a batch with fewer samples than this joins its neighbour.
     min_batch_size: int = 1
-    # Called with the name, `op` and `weight` of each `backward` and `reduce_gradients`.
-    on_reduction: Callable[[str, str, Any], None] | None = None
+    # Called with the name and `op` of each `backward` and `reduce_gradients`.
+    on_reduction: Callable[[str, str], None] | None = None
     # On one rank too, `replicate(sync_batchnorm=True)` marks its layers.
     marks_synchronized_layers: bool = False
     # Runs in place of `spawn`, with its `fn`, `args` and `sharded`.

@@ -45,7 +45,6 @@ class Reduction(NamedTuple):
     name: str
     line: str
     op: str
-    has_weight: bool
 
 
 class Update(NamedTuple):

@@ -127,8 +127,8 @@ class UpdateWatcher:
                 parameter.data.copy_(self._disturb(parameter.data))
         self._journal.num_updates += 1
 
-    def _note_reduction(self, name: str, op: str, weight: object) -> None:
-        self._reductions.append(Reduction(name, user_line(), op, weight is not None))
+    def _note_reduction(self, name: str, op: str) -> None:
+        self._reductions.append(Reduction(name, user_line(), op))
 
     def _note_progress(self) -> None:
         self._journal.note_progress()
