@@ -47,9 +47,8 @@ def measure_sizes(_, folder):
     batches = devshim.loader(DataLoader(range(10_000_000), 1000, shuffle=True))
     for _ in batches:
         state = batches.state_dict()
-        break
-    state["steps_in_pass"] = 9_900
-    state["sweep"] |= {"steps": 9_900, "samples": 9_900_000}
+        if batches.step == 9_899:
+            break
     batches.load_state_dict(state)
     start = time.perf_counter()
     rest = iter(batches)

@@ -9,6 +9,7 @@ import deep_models
 import growth
 import large_models
 import launches
+import loaders
 import migration
 import sharding
 import steps
@@ -17,7 +18,7 @@ import checkpoints
 
 BENCHMARKS = [
     *(steps.one_rank, steps.two_ranks, deep_models.deep_models, large_models.slow_link, large_models.peak_memory),
-    *(steps.metrics, steps.moving, steps.loading, steps.xla),
+    *(steps.metrics, steps.moving, loaders.loading, loaders.first_batch, steps.xla),
     *(launches.importing, launches.spawning, checkpoints.files, growth.sizes, growth.worlds),
     agreements.agreements,
     *(checkpoints.background_saves, checkpoints.sharded_files),

@@ -5,7 +5,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from timing import interleaved, report
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 
 import devshim
 
@@ -112,17 +111,6 @@ def moving():
     batch = {"ids": torch.ones(8, 16), "mask": torch.ones(8, 16), "extra": [torch.ones(8), (torch.ones(8), "text")]}
     contenders = {"send_to_device": lambda: send_to_device(batch, device), "devshim": lambda: devshim.to_device(batch)}
     report("`to_device` of a nested batch", interleaved(contenders, 2000, 21), 1.0)
-
-
-def loading():
-    class Own(TensorDataset):
-        """As cheap as a dataset gets, but it might draw random numbers, so each batch is seeded."""
-
-    for kind, name in ((TensorDataset, "a `TensorDataset`"), (Own, "a user's own class")):
-        data = DataLoader(kind(torch.randn(8192, 64), torch.arange(8192)), 32, shuffle=True)
-        passes = {"DataLoader": data, "devshim": devshim.loader(data)}
-        contenders = {key: lambda each=each: sum(1 for _ in each) for key, each in passes.items()}
-        report(f"a pass through `loader`, over {name}", interleaved(contenders, 1, 21), 1.15)
 
 
 def xla():

@@ -1,6 +1,6 @@
-"""Warns when a value that is being saved differs between the ranks, since only rank 0's is stored."""
+"""Finds the values that differ between the ranks when they are saved, since only rank 0's are stored."""
 
-import dataclasses
+import marshal
 import zlib
 from collections import defaultdict
 from typing import Any
@@ -9,7 +9,6 @@ import torch
 
 from .._ops.checksums import checksums
 from .._runtime import Call, RankContext
-from .._utils.frames import warn
 from .snapshot import Leaf, Snapshot
 
 _MAX_PATHS_SHOWN = 5
@@ -20,21 +19,12 @@ _NUM_FIRST_VALUES = 64
 _Fingerprints = dict[str, int] | None
 
 
-@dataclasses.dataclass
-class _ReportedEntries:
-    """The top-level entries that this rank has warned about. They aren't compared again."""
-
-    paths: set[str] = dataclasses.field(default_factory=set)
-
-
-def warn_of_differences(context: RankContext, snapshot: Snapshot) -> None:
+def describe_differences(context: RankContext, snapshot: Snapshot) -> str | None:
     """All ranks must call this. A rank that passed None in place of the object is left out."""
     if context.world_size == 1:
-        return
-    reported = context.state(_ReportedEntries).paths
-    leaves = [leaf for leaf in snapshot.leaves if leaf.entry not in reported]
+        return None
     by_entry: dict[str, dict[str, int]] = defaultdict(dict)
-    for leaf, fingerprint in zip(leaves, _fingerprints(context, leaves)):
+    for leaf, fingerprint in zip(snapshot.leaves, _fingerprints(context, snapshot.leaves)):
         by_entry[leaf.entry][leaf.path] = fingerprint
 
     def find_differences(fingerprints: dict[str, int]) -> list[str]:
@@ -43,15 +33,15 @@ def warn_of_differences(context: RankContext, snapshot: Snapshot) -> None:
 
     # Usually nothing differs, so one number for each entry is enough.
     entries = find_differences({entry: _hash(sorted(by_path.items())) for entry, by_path in by_entry.items()})
-    reported.update(entries)
     examples = [find_differences(by_entry[entry])[0] for entry in entries[:_MAX_PATHS_SHOWN]]
-    if examples and context.rank == 0:
-        more = f" and {len(entries) - len(examples)} more" if len(entries) > len(examples) else ""
-        warn(
-            f"save() stores only rank 0's value, but the ranks differ in {', '.join(examples)}{more}. If each rank "
-            "needs its own back, put it in devshim.per_rank({...}). If it is a metric, pass it through "
-            "devshim.reduce() first."
-        )
+    if not examples:
+        return None
+    more = f" and {len(entries) - len(examples)} more" if len(entries) > len(examples) else ""
+    return (
+        f"The ranks differ in {', '.join(examples)}{more}, and a checkpoint holds only rank 0's value. If each rank "
+        "needs its own back, put it in devshim.per_rank({...}). If it is a metric, pass it through devshim.reduce() "
+        "first. If it is a time, pass it through devshim.broadcast()."
+    )
 
 
 def _differing_paths(by_rank: list[_Fingerprints]) -> list[str]:
@@ -88,6 +78,8 @@ def _first_values(tensor: torch.Tensor) -> torch.Tensor:
 def _describe(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.dtype, None if value.is_nested else value.shape
+    if isinstance(value, list | tuple):
+        return zlib.crc32(marshal.dumps(list(value), 2))  # Later versions mark the objects that appear twice.
     return value.type if isinstance(value, torch.device) else value  # Each rank has a device of its own.
 
 

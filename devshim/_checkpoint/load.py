@@ -10,7 +10,8 @@ from .._backends.sharding import is_spread
 from .._runtime import Call, current_context
 from .._runtime.exclusive import collective
 from .._runtime.hooks import TOOL_HOOKS
-from .._runtime.training_calls import watch_optimizers
+from .._runtime.loaders import LiveLoaders
+from .._runtime.training_calls import Training, watch_optimizers
 from . import storage
 from .background import BackgroundWriter
 from .outcomes import raise_on_all_ranks
@@ -49,8 +50,10 @@ def load(path: str | os.PathLike[str], into: Any = None, *, missing_ok: bool = F
     path = storage.normalize_path(path)
     check_into(into)
     context = current_context()
+    context.state(LiveLoaders).num_loads += 1
     live = list(live_objects(into))
     watch_optimizers([each for each in live if isinstance(each, torch.optim.Optimizer)])
+    context.state(Training).watch_weights(tensor for each in live for tensor in _weights_of(each))
     is_sharded_here = context.world_size > 1 and any(is_spread(tensor) for each in live for tensor in _tensors_of(each))
     raise_on_all_ranks(context, Call("load()", (f"path={path!r}",)), context.state(BackgroundWriter).finish())
     is_sharded = context.channel.all_reduce(Call("load(), choosing who reads"), is_sharded_here, any)
@@ -63,6 +66,10 @@ def load(path: str | os.PathLike[str], into: Any = None, *, missing_ok: bool = F
             return into
         raise
     return restore(context, into, file, path)
+
+
+def _weights_of(live: Any) -> list[torch.Tensor]:
+    return list(live.parameters()) if isinstance(live, nn.Module) else [live] if torch.is_tensor(live) else []
 
 
 def _tensors_of(live: Any) -> list[torch.Tensor]:

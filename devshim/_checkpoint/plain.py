@@ -11,7 +11,7 @@ import os
 import pickle
 import random
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
@@ -64,6 +64,14 @@ def with_fields(record: Any, fields: dict[str, Any]) -> Any:
     for name, value in fields.items():
         object.__setattr__(rebuilt, name, value)  # This also works on a frozen dataclass.
     return rebuilt
+
+
+def are_all_numbers(items: Collection[Any]) -> bool:
+    """Whether these are plain as they are, so that a walk can pass over them in one go."""
+    kinds = set(map(type, items))
+    if kinds <= {float, bool, type(None)}:
+        return True
+    return kinds <= {int, float, bool} and abs(max(items, key=abs)) < 2**1024
 
 
 def plain_leaf(value: Any) -> Any:
@@ -142,7 +150,9 @@ def as_kind_of(like: Any, saved: Any) -> Any:
 
 def items_as_kind_of(like: Any, saved: Any) -> list[Any]:
     """Return the items of a saved collection. Any that `like` has no item for take the kind of its last one."""
-    examples = list(like) or [None]
+    if are_all_numbers(like):
+        return list(saved)
+    examples = list(like)
     return [as_kind_of(examples[min(index, len(examples) - 1)], item) for index, item in enumerate(saved)]
 
 
@@ -196,6 +206,8 @@ def map_tensors(convert: Callable[[torch.Tensor], Any], value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return convert(value)
     if type(value) in PLAIN_COLLECTIONS:
+        if are_all_numbers(value):
+            return value
         return type(value)([map_tensors(convert, item) for item in value])
     if type(value) in PLAIN_MAPPINGS:
         copied = type(value)({map_tensors(convert, key): map_tensors(convert, item) for key, item in value.items()})

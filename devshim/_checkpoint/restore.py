@@ -16,7 +16,7 @@ from torch import nn
 
 from .._ops import seed
 from .._runtime import Call, RankContext
-from .._runtime.loaders import SavedLoader, streams_to_skip
+from .._runtime.loaders import SavedLoader
 from .._utils import pytree
 from .._utils.arrays import get_numpy, is_array
 from .._utils.errors import CheckpointError
@@ -106,8 +106,8 @@ def _try_stage(context: RankContext, stage: Callable[[], None], file_path: str) 
 class _Planner:
     def __init__(self, changes: Changes) -> None:
         self._changes = changes
-        # The loaders and the user's own stateful objects, each with its saved state and its path.
-        self._loader_states: list[tuple[SavedLoader, Any, str]] = []
+        self._loader_streams: list[tuple[list[Any], str]] = []  # What each loader would skip in, and its path.
+        # The user's own stateful objects, each with its saved state and its path.
         self._other_states: list[tuple[Any, Any, str]] = []
         self._fetch_all = changes.file.fetch_all
 
@@ -245,9 +245,7 @@ class _Planner:
             _check_header(saved, "generators", seed.STATE_VERSION, path)
             changes.last_loads.append(RiskyLoad(path, lambda: saved, lambda: lambda: None, live.load_state_dict))
         elif isinstance(live, SavedLoader):
-            _check_header(saved, "loader", live.state_dict()["version"], path)  # type: ignore[attr-defined]
-            self._loader_states.append((live, saved, path))
-            changes.last_loads.insert(0, self._load_with_backup(live, saved, path))
+            self._plan_loader(live, saved, path)
         elif isinstance(live, torch.amp.GradScaler) and saved == {}:  # It was disabled on the backend that saved it.
             return
         else:
@@ -256,10 +254,17 @@ class _Planner:
             self._other_states.append((live, saved, path))
             changes.risky_loads.append(self._load_with_backup(live, saved, path))
 
+    def _plan_loader(self, live: Any, saved: Any, path: str) -> None:
+        try:
+            self._loader_streams.append((live._streams_to_skip(saved), path))  # noqa: SLF001
+        except (CheckpointError, KeyError, TypeError, ValueError) as error:
+            raise DoesNotFit(f"{path} refused its state: {str(error).rstrip('.')}") from None
+        self._changes.last_loads.insert(0, RiskyLoad(path, lambda: saved, live._back_up, live.load_state_dict))  # noqa: SLF001
+
     def refuse_positions_saved_twice(self) -> None:
         """A loader skips what its pass has read. If its stream has gone there by itself, as much again is lost."""
-        for loader, position, loader_path in self._loader_states:
-            stream_ids = set(map(id, streams_to_skip(loader, position)))
+        for streams, loader_path in self._loader_streams:
+            stream_ids = set(map(id, streams))
             for live, saved, path in self._other_states:
                 if id(live) in stream_ids and not are_equal(live.state_dict(), saved):
                     raise DoesNotFit(

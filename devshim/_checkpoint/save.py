@@ -13,14 +13,14 @@ from .._runtime import Call, RankContext, current_context
 from .._runtime.control.messages import ALL_RANKS
 from .._runtime.exclusive import collective
 from .._runtime.hooks import TOOL_HOOKS
-from .._runtime.loaders import SavedLoader, is_in_last_batch
+from .._runtime.loaders import LiveLoaders, SavedLoader
 from .._runtime.signals import StoppedBySignal, received_stop_signal, watch_stop_signals
 from .._utils.arguments import check_seconds
 from .._utils.errors import CheckpointError
 from .._utils.frames import warn
 from . import mid_step, storage
 from .background import BackgroundWriter
-from .compare import warn_of_differences
+from .compare import describe_differences
 from .host_copy import collect_on_rank_zero
 from .outcomes import first_error, raise_on_all_ranks
 from .schedule import SaveSchedule
@@ -48,7 +48,7 @@ def save(
     """Write a checkpoint. All ranks must call this. Rank 0 writes, and all return once the file is whole.
 
     A kill, a full disk or an error leaves the previous file whole. Plain `torch.load(path, weights_only=True)` opens
-    the file on any machine. A value that differs between ranks is stored as rank 0's, with a warning: see `per_rank`.
+    the file on any machine. A value that differs between ranks is an error, unless it is marked `per_rank`.
 
     Gradients are not stored. So between a backward pass and the optimizer's step, a write for `every` or for a signal
     waits for the first call after that step, and any other is refused.
@@ -70,8 +70,8 @@ def save(
         Whether it wrote, or started to write.
 
     Raises:
-        CheckpointError: `obj` holds a value that can't be stored, a write failed, or gradients would be lost. Every
-            rank raises it.
+        CheckpointError: `obj` holds a value that can't be stored, a write failed, or gradients would be lost. Or the
+            file was written, but a value differs between ranks, or a loader could not resume. Every rank raises it.
 
     Example:
         >>> devshim.save({"model": torch.nn.Linear(4, 1), "step": 7}, "run.pt")
@@ -82,6 +82,7 @@ def save(
     context = current_context()
     if on_signal:
         watch_stop_signals()
+    _tell_loaders(context, obj)
     reasons = _agree_on_reasons(context, obj, path, interval, on_signal)
     if not reasons:
         return False
@@ -117,6 +118,14 @@ def save(
     return True
 
 
+def _tell_loaders(context: RankContext, obj: object) -> None:
+    """Most calls don't write, and in a steady training loop no loader needs to hear of them."""
+    if any(loader._may_count_a_save() for loader in context.state(LiveLoaders).loaders):  # noqa: SLF001
+        for each in live_objects(obj):
+            if isinstance(each, SavedLoader):
+                each._note_save()  # noqa: SLF001
+
+
 def _agree_on_reasons(
     context: RankContext, obj: object, path: str, interval: float | None, on_signal: bool
 ) -> list[_Reason | signal.Signals]:
@@ -138,7 +147,7 @@ def _agree_on_reasons(
 
 def _is_any_loader_in_last_batch(context: RankContext, live: list[Any]) -> bool:
     """Whether these objects, if they were saved now, would resume as an empty pass on some rank."""
-    is_last_here = any(isinstance(each, SavedLoader) and is_in_last_batch(each) for each in live)
+    is_last_here = any(isinstance(each, SavedLoader) and each._is_in_last_batch() for each in live)  # noqa: SLF001
     return context.channel.all_reduce(Call("save(), at its loaders' positions"), is_last_here, any)
 
 
@@ -156,7 +165,8 @@ def _write(
 ) -> None:
     snapshot = Snapshot(context, obj)
     raise_on_all_ranks(context, Call("save(), with what it stores", _collective_parts(snapshot)), snapshot.refusal)
-    warn_of_differences(context, snapshot)
+    fault = describe_differences(context, snapshot) or next(iter(snapshot.loop_refusals), None)
+    in_background = in_background and fault is None
     contents = collect_on_rank_zero(context, snapshot, must_copy=in_background)
     error = None
     if context.rank == 0:
@@ -166,6 +176,8 @@ def _write(
         if error is None and stop_signal is not None:
             print(f"devshim: got {stop_signal.name}, saved {path}, and stopped\n", end="", file=sys.stderr, flush=True)
     raise_on_all_ranks(context, Call("save(), until rank 0 has written"), error)
+    if fault is not None:
+        raise CheckpointError(f"{fault} No work is lost: {path} has been written.")
 
 
 def _collective_parts(snapshot: Snapshot) -> tuple[str, ...]:

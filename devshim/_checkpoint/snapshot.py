@@ -9,12 +9,12 @@ from torch import nn
 
 from .._backends.sharding import is_spread
 from .._runtime import RankContext
-from .._runtime.loaders import SavedLoader, state_dict_of_all_ranks
+from .._runtime.loaders import SavedLoader
 from .._utils import pytree
 from .._utils.errors import CheckpointError
 from .._utils.tensors import is_sharded
 from .per_rank import PerRank, stored_form
-from .plain import PLAIN_COLLECTIONS, PLAIN_MAPPINGS, NoPlainForm, fields_of, plain_leaf
+from .plain import PLAIN_COLLECTIONS, PLAIN_MAPPINGS, NoPlainForm, are_all_numbers, fields_of, plain_leaf
 from .state_dicts import (
     get_metadata,
     is_partitioned_optimizer,
@@ -26,6 +26,8 @@ from .state_dicts import (
 )
 
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+# A longer list of numbers, such as a history of losses, is one leaf.
+_MAX_ITEMS_WALKED = 100
 
 
 class Leaf(NamedTuple):
@@ -70,6 +72,7 @@ class Snapshot:
     def __init__(self, context: RankContext, obj: object) -> None:
         self._context = context
         self.refusal: CheckpointError | None = None
+        self.loop_refusals: list[str] = []  # Why a loader could not resume exactly.
         self.leaves: list[Leaf] = []
         self.own_parts: dict[str, OwnPart] = {}  # By path.
         self.spread_tensors: dict[str, torch.Tensor] = {}  # By path.
@@ -100,6 +103,8 @@ class Snapshot:
             members = {self._copy_key(member, place.aside("A member")) for member in value}
             self._add_leaf(sorted(map(repr, members)), place)  # Each process has its own order.
             return members
+        if type(value) in (list, tuple, deque) and len(value) > _MAX_ITEMS_WALKED and are_all_numbers(value):
+            return self._add_leaf(value if type(value) is tuple else list(value), place)
         if type(value) in PLAIN_COLLECTIONS or isinstance(value, deque):
             items = [self._copy(item, place.child(index)) for index, item in enumerate(value)]
             return tuple(items) if type(value) is tuple else items
@@ -132,7 +137,9 @@ class Snapshot:
 
     def _copy_state(self, owner: Any, place: _Place) -> Any:
         if isinstance(owner, SavedLoader):
-            return self._copy(state_dict_of_all_ranks(owner), place)
+            saved = owner._state_dict_of_all_ranks()  # noqa: SLF001
+            self.loop_refusals += [each["refusal"] for each in saved.get("ranks", [saved]) if each["refusal"]]
+            return saved
         if is_partitioned_optimizer(owner):
             if self._context.world_size == self._context.outside_solo.world_size:
                 owner.consolidate_state_dict(to=0)

@@ -9,7 +9,7 @@ import torch
 from .._utils import pytree
 from .._utils.errors import CheckpointError
 from .per_rank import PerRank
-from .plain import fields_of
+from .plain import are_all_numbers, fields_of
 from .state_dicts import is_stateful, kind_of_state
 
 # The keys by which the result of a `state_dict()` is recognised, for objects that changing it doesn't restore.
@@ -37,7 +37,7 @@ def _parts(value: Any, depth: int = 0) -> Iterator[Any]:
     elif isinstance(value, PerRank):
         children = [value.state]
     elif isinstance(value, list | tuple | deque):
-        children = value
+        children = () if are_all_numbers(value) else value
     else:
         children = (value if isinstance(value, Mapping) else fields_of(value) or {}).values()
     for child in children:

@@ -1,197 +1,207 @@
-"""Reads a dataset with indices. Rank 0 runs the sampler and scatters the indices, and each rank reads its own.
-
-Each batch is read under a seed of its own, so random augmentation repeats after a resume, with any number of workers.
-"""
+"""Reads a dataset with indices. Rank 0 runs the sampler and scatters the indices, and each rank reads its own."""
 
 import collections
-import itertools
-from collections.abc import Callable, Generator, Iterator
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from .._runtime import Call
-from .._runtime.control import ControlChannel
+from .._utils.errors import DevshimError
 from .._utils.rng import ForkedRNG
-from .fetch import IndicesThatSeed, fetch_samples, sampler_attribute
+from .fetch import Fetcher, Share, data_loader_for_shares
+from .generators import GeneratorSet, States, select
 from .iteration import stop_workers
-from .order import STEPS_PER_CHUNK, StepIndices, SweepOrder
+from .order import StepIndices, SweepOrder, count_steps_of_copy
 from .plan import LocalBatch, SweepPlan, TooFewSamples
-from .same_data import check_same_data_and_sampler
+from .position import SweepProgress
+from .same_data import check_same_data, check_same_sampler
+from .set_epoch import SetEpochCaller
 from .source import DataSource
-from .steering import warn_if_steered
+
+# Where the loop can't tell, the sampler is run and its indices are sent this many steps at a time.
+_STEPS_PER_MESSAGE = 32
+# A thread's messages fall between the loop's own calls at another place on each rank, so it should need just one.
+_SAMPLES_PER_MESSAGE_IN_THREAD = 1 << 22
 
 
-class _ReadTask(NamedTuple):
+class _Task(NamedTuple):
     """One local batch to read."""
 
-    indices: list[Any]
-    seed: int
-    advance: int  # These two are as in `LocalBatch`.
+    share: Share
+    advance: int  # These are as in `LocalBatch`.
     global_size: int
+    check: list[Any] | None
+
+
+class IndexedData:
+    """What the sweeps through a `DataSource` that `is_indexed` share."""
+
+    def __init__(self, source: DataSource, generators: GeneratorSet, set_epoch: SetEpochCaller) -> None:
+        self.source = source
+        self.generators = generators
+        self.set_epoch = set_epoch
+        self.fetcher = Fetcher(source.dataset, source.data.collate_fn, source.takes_lists, source.may_draw)
+        self.idle_data_loaders: list[Any] = []  # Kept from sweep to sweep, for their persistent workers.
+        self.has_compared_ranks = False
+
+    def count_steps(self, num_shards: int) -> int:
+        return count_steps_of_copy(self.source, self.generators, num_shards)
+
+    def open(self, plan: SweepPlan, drawn: set[str]) -> "IndexedReader":
+        return IndexedReader(self, plan, drawn)
 
 
 class IndexedReader:
-    """Yields this rank's batches, for a `DataSource` that `is_indexed`."""
+    """A `SweepReader`. It adds the names of the generators that the sampler draws from to `drawn`."""
 
-    def __init__(self, source: DataSource, warn: Callable[[str], None]) -> None:
-        self._source = source
-        self._warn = warn
-        self._order = SweepOrder(source)
-        self._idle_data_loaders: list[Any] = []  # Kept from sweep to sweep, for their persistent workers.
-        self._has_compared_ranks = False
+    def __init__(self, data: IndexedData, plan: SweepPlan, drawn: set[str]) -> None:
+        self._data = data
+        self._source = data.source
+        self._plan = plan
+        self._drawn = drawn
+        self._order: SweepOrder | None = None  # Only rank 0 has one.
+        self._has_begun = False
+        self._has_run_out = False
+        self._num_received = 0
+        self._next_place = plan.skip_samples
+        self._sample_seed = plan.sample_seed()
+        self._first_share_seed = plan.share_seed(0)
+        self._tasks: collections.deque[_Task] = collections.deque()
+        self._shares_for_workers: collections.deque[Share] = collections.deque()
 
-    def count_steps(self, plan: SweepPlan) -> int:
-        return self._order.count_steps(plan)
+    def prepare(self, num_steps: int) -> None:
+        plan = self._plan
+        if plan.num_shards > 1 and not self._data.has_compared_ranks:
+            self._data.has_compared_ranks = True
+            check_same_sampler(self._source, self._data.generators, plan.channel)
+            check_same_data(self._source, plan.channel)
+        num_needed = num_steps + plan.prefetch_steps - self._num_received
+        if not self._has_run_out and (num_needed > 0 or not self._has_begun):
+            self._receive(num_needed)
+        if self._tasks and self._tasks[0].advance < plan.num_shards and num_steps:
+            raise TooFewSamples(self._tasks[0].advance, plan.num_shards)
 
-    def read(self, plan: SweepPlan, channel: ControlChannel) -> Generator[LocalBatch, None, None]:
-        source = self._source
-        samples_ahead = self._order.must_sample_ahead(plan)
-        follows_loop = source.has_custom_sampler and plan.prefetch_steps == 0 and not samples_ahead
-        tasks = _TaskQueue(self._order.steps(plan), plan, channel, source if follows_loop else None)
-        tasks.receive_chunk()
-        if plan.num_shards > 1 and not self._has_compared_ranks and tasks.pending:
-            self._has_compared_ranks = True
-            check_same_data_and_sampler(source, plan, channel, tasks.first_global_batch, self._warn)
-        if source.num_workers:
-            yield from self._read_in_workers(tasks, plan)
-        elif source.follows_loop and samples_ahead and channel.rank == 0:
-            yield from warn_if_steered(self._read_in_this_process(tasks), source.samplers, self._warn)
-        else:
-            yield from self._read_in_this_process(tasks)
+    def is_at_end(self, progress: SweepProgress) -> bool | None:
+        source, num_shards = self._source, self._plan.num_shards
+        if self._has_run_out:
+            return progress.steps - self._plan.progress.steps >= self._num_received
+        if (num_steps_left := source.num_steps_if_fixed_size(num_shards, progress.samples)) is not None:
+            return num_steps_left <= 0 and progress.steps > 0
+        if num_shards > 1 and self._num_received:  # The sampler is a step ahead.
+            return False
+        with self._data.generators.forked():  # A batch sampler's `len()` may draw.
+            num_batches = source.num_batches()
+        return None if num_batches is None else progress.steps == num_batches
 
-    def _read_in_this_process(self, tasks: "_TaskQueue") -> Iterator[LocalBatch]:
-        data_loader = self._source.data
-        rng = ForkedRNG() if self._source.may_draw_random_numbers else None
+    def _receive(self, num_needed: int) -> None:
+        """Get the next steps from rank 0. This is a collective call, made at the same step on every rank."""
+        plan = self._plan
+        self._has_begun = True
+        messages: list[Any] = []
+        if plan.channel.rank == 0:
+            try:
+                messages = self._make_messages(num_needed)
+            except DevshimError as error:
+                messages = [error] * plan.num_shards
+        message = plan.channel.scatter(Call("the loader's next batches"), messages)
+        if isinstance(message, DevshimError):
+            raise message
+        steps, self._has_run_out, new_states = message
+        self._drawn.update(new_states)
+        if plan.channel.rank != 0:  # Generators that were equal stay so, as if each rank had run the sampler.
+            self._data.generators.set_states(select(new_states, plan.shared_generators))
+        for indices, offset, advance, global_size, check in steps:
+            share_seed = self._first_share_seed + plan.progress.steps + self._num_received
+            share = Share(indices, self._next_place + offset, self._sample_seed, share_seed)
+            self._tasks.append(_Task(share, advance, global_size, check))
+            if self._source.num_workers:
+                self._shares_for_workers.append(share)
+            self._next_place += advance
+            self._num_received += 1
 
-        def read(task: _ReadTask) -> Any:
-            if rng is None:
-                return data_loader.collate_fn(fetch_samples(data_loader, task.indices))
-            with rng.reseeded(task.seed):
-                return data_loader.collate_fn(fetch_samples(data_loader, task.indices))
+    def _make_messages(self, num_needed: int) -> list[Any]:
+        with contextlib.ExitStack() as epochs:
+            if self._order is None:
+                self._order = self._start_order(epochs)
+            order = self._order
+            steps: list[StepIndices] = []
+            while len(steps) < num_needed or (order.may_run_ahead() and (order.has_run_out or _has_room(steps))):
+                if (step := order.next_step()) is None:
+                    break
+                steps.append(step)
+        new_states: States = select(self._data.generators.get_states(), order.drawn) if order.drawn else {}
+        order.drawn.clear()
+        steps_by_rank: list[list[Any]] = [[] for _ in range(self._plan.num_shards)]
+        for step in steps:
+            global_size = sum(map(len, step.indices_per_rank))
+            offset = step.advance - global_size  # Leftovers come before the sweep's own first place.
+            for own_steps, indices in zip(steps_by_rank, step.indices_per_rank):
+                own_steps.append((indices, offset, step.advance, global_size, step.last_indices))
+                offset += len(indices)
+        return [(own_steps, order.has_run_out, new_states) for own_steps in steps_by_rank]
 
-        return (_run(read, task, is_last) for task, is_last in tasks)
+    def _start_order(self, epochs: contextlib.ExitStack) -> SweepOrder:
+        data, plan = self._data, self._plan
+        earlier: list[list[Any]] = []
+        if plan.leftover is not None:
+            with data.set_epoch.repeating(plan.leftover.epochs):
+                earlier = SweepOrder(self._source, data.generators, plan.for_leftover()).remaining_batches()
+        epochs.enter_context(data.set_epoch.repeating(plan.progress.epochs))
+        return SweepOrder(self._source, data.generators, plan, earlier)
 
-    def _read_in_workers(self, tasks: "_TaskQueue", plan: SweepPlan) -> Iterator[LocalBatch]:
-        """Read through a copy of the user's DataLoader, whose sampler is the queue of this rank's tasks."""
-        attribute = sampler_attribute(self._source.data)
-        if self._idle_data_loaders:
-            data_loader = self._idle_data_loaders.pop()
-        else:
-            data_loader = self._source.copy_data_loader(**{attribute: _TaskSampler()})
-        data_loader.generator = plan.worker_generator()
-        tasks.send_to(getattr(data_loader, attribute).add)
+    def batches(self) -> Iterator[LocalBatch]:
+        if self._source.num_workers:
+            return self._read_in_workers()
+        return self._read_tasks(self._data.fetcher.read)
+
+    def _read_tasks(self, read: Callable[[Share], Any]) -> Iterator[LocalBatch]:
+        while self._tasks:
+            share, advance, global_size, check = self._tasks.popleft()
+            try:
+                local = LocalBatch(read(share), advance, len(share.indices), global_size, check)
+            except Exception as error:
+                local = LocalBatch(None, advance, check=check, error=error)
+            yield local
+
+    def _read_in_workers(self) -> Iterator[LocalBatch]:
+        idle = self._data.idle_data_loaders
+        data_loader = idle.pop() if idle else data_loader_for_shares(self._source, _ShareQueue())
+        data_loader.sampler.shares = self._shares_for_workers  # Persistent workers keep their first sampler.
+        data_loader.generator = torch.Generator().manual_seed(self._plan.share_seed(-1))
         # `ForkedRNG` holds a lock, so ranks that are threads of one process fork their workers in turns. filelock,
         # which torch uses, refuses forks that overlap.
         with ForkedRNG(), torch.device("cpu"):
             iterator = iter(data_loader)
-        is_exhausted = False
         try:
-            for task, is_last in tasks:
-                local = _run(lambda _: next(iterator), task, is_last)
-                is_exhausted = bool(is_last)  # `zip` may never ask again, and persistent workers must stay.
-                yield local
-            is_exhausted = True
+            yield from self._read_tasks(lambda _: next(iterator))
         finally:
+            # `zip` never asks its later loaders for their end, and persistent workers must stay all the same.
+            is_exhausted = not self._tasks
             stop_workers(data_loader, iterator, is_exhausted)
             if is_exhausted:
-                self._idle_data_loaders.append(data_loader)
+                idle.append(data_loader)
 
 
-def _run(read: Callable[[_ReadTask], Any], task: _ReadTask, is_last: bool | None) -> LocalBatch:
-    try:
-        return LocalBatch(read(task), task.advance, len(task.indices), task.global_size, is_last)
-    except Exception as error:
-        return LocalBatch(None, task.advance, is_last=is_last, error=error)
+def _has_room(steps: list[StepIndices]) -> bool:
+    if len(steps) < _STEPS_PER_MESSAGE:
+        return True
+    is_in_thread = len(steps[0].indices_per_rank) > 1 and threading.current_thread() is not threading.main_thread()
+    return is_in_thread and len(steps) * steps[0].advance < _SAMPLES_PER_MESSAGE_IN_THREAD
 
 
-class _TaskQueue:
-    """Iterates over this rank's tasks for one sweep, each with whether it is the last.
-
-    They come from rank 0, a chunk of steps at a time. Receiving is a collective call, so it happens in the training
-    loop, at the same step on every rank. `steerable` is the data, if its sampler must not be run ahead of the loop.
-    """
-
-    def __init__(
-        self, steps: Iterator[StepIndices], plan: SweepPlan, channel: ControlChannel, steerable: DataSource | None
-    ) -> None:
-        self.pending: collections.deque[_ReadTask] = collections.deque()
-        self.first_global_batch: list[Any] = []  # Only rank 0 knows it.
-        self._steps = steps  # Only rank 0 reads these.
-        self._plan = plan
-        self._channel = channel
-        self._step_numbers = itertools.count(plan.first_step)
-        self._has_more_chunks = True
-        self._on_receive: Callable[[_ReadTask], None] | None = None
-        self._follows_loop = steerable is not None
-        # The queue stays ahead of what any rank's workers prefetch, and one more task shows which is the last.
-        self._min_pending = 1 if self._follows_loop else plan.prefetch_steps + 2
-        self._chunk_size = 1 if self._follows_loop else plan.prefetch_steps + STEPS_PER_CHUNK
-        self._num_steps_left = None if steerable is None else _declared_steps_left(steerable, plan)
-
-    def __iter__(self) -> Iterator[tuple[_ReadTask, bool | None]]:
-        while True:
-            if self._has_more_chunks and len(self.pending) < self._min_pending:
-                self.receive_chunk()
-            if not self.pending:
-                return
-            task = self.pending.popleft()
-            if not self._follows_loop:
-                yield task, not self.pending
-            elif self._num_steps_left is None:
-                yield task, None
-            else:
-                self._num_steps_left -= 1
-                yield task, self._num_steps_left == 0
-
-    def send_to(self, on_receive: Callable[[_ReadTask], None]) -> None:
-        """Call `on_receive` with each pending task, and with each later one as it arrives."""
-        self._on_receive = on_receive
-        for task in self.pending:
-            on_receive(task)
-
-    def receive_chunk(self) -> None:
-        channel = self._channel
-        chunk_per_rank: list[list[tuple[int, int, list[Any]]]] = []
-        if channel.rank == 0:
-            chunk_per_rank = [[] for _ in range(channel.world_size)]
-            for step in itertools.islice(self._steps, self._chunk_size):
-                if not self.first_global_batch:
-                    self.first_global_batch = step.global_batch()
-                global_size = sum(map(len, step.indices_per_rank))
-                for chunk, indices in zip(chunk_per_rank, step.indices_per_rank):
-                    chunk.append((step.advance, global_size, indices))
-        chunk = channel.scatter(Call("the loader's next batches"), chunk_per_rank)
-        self._has_more_chunks = len(chunk) == self._chunk_size
-        for advance, global_size, indices in chunk:
-            if advance < channel.world_size:
-                raise TooFewSamples(advance, channel.world_size)
-            task = _ReadTask(indices, self._plan.batch_seed(next(self._step_numbers)), advance, global_size)
-            self.pending.append(task)
-            if self._on_receive is not None:
-                self._on_receive(task)
-
-
-def _declared_steps_left(source: DataSource, plan: SweepPlan) -> int | None:
-    """Return how many steps the sampler's `len()` promises. A sampler that the loop may steer can't be read ahead."""
-    if source.fixed_batching:
-        num_steps = source.num_steps_if_fixed_size(plan.num_shards, plan.skip_samples)
-        return None if num_steps is None else num_steps - plan.skip_steps
-    with ForkedRNG(plan.order_seed(), source.generators):  # A batch sampler's `len()` may draw random numbers.
-        num_batches = source.num_batches()
-    return None if num_batches is None else num_batches - plan.first_step
-
-
-class _TaskSampler:
-    """A batch sampler that yields the tasks that were added to it."""
+class _ShareQueue:
+    """A sampler that yields the shares in its queue. It goes on after it has been empty."""
 
     def __init__(self) -> None:
-        self._tasks: collections.deque[_ReadTask] = collections.deque()
+        self.shares: collections.deque[Share] = collections.deque()
 
-    def add(self, task: _ReadTask) -> None:
-        self._tasks.append(task)
+    def __iter__(self) -> "_ShareQueue":
+        return self
 
-    def __iter__(self) -> Iterator[IndicesThatSeed]:
-        while self._tasks:
-            task = self._tasks.popleft()
-            yield IndicesThatSeed(task.indices, task.seed)
+    def __next__(self) -> Share:
+        if not self.shares:
+            raise StopIteration
+        return self.shares.popleft()

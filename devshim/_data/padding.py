@@ -19,14 +19,16 @@ class Padding:
     Args:
         fills: Mirrors the batch, with a fill value in the place of each tensor to pad. For a mapping, a namedtuple
             or a dataclass it is a dict, and fields that it doesn't name are left alone. For a tuple or a list it is
-            a tuple, in which None leaves a field alone. Dimension 1 is padded, at its end, unless the fill value is
+            a tuple, in which None leaves a field alone. Dimension 1 is padded, unless the fill value is
             written as `(fill, dim, ...)`.
         buckets: The lengths to pad to. The default is the powers of two from 8.
+        on_left: Pad at the start of each dimension, and not at its end.
     """
 
-    def __init__(self, fills: Any, buckets: Iterable[int] | None = None) -> None:
+    def __init__(self, fills: Any, buckets: Iterable[int] | None = None, on_left: bool = False) -> None:
         _check_fills(fills)
         self._fills = fills
+        self._on_left = on_left
         self._lengths = None if buckets is None else _check_buckets(buckets)
 
     def __call__(self, batch: Any) -> Any:
@@ -66,7 +68,8 @@ class Padding:
         if is_exact_dtype and torch.tensor(fill, device="cpu").to(tensor).item() != fill:
             raise ValueError(f"pad= fills {path} with {fill!r}, which {tensor.dtype} can't hold. Give one that it can.")
         padded = tensor.new_full(shape, fill)
-        padded[tuple(slice(size) for size in tensor.shape)] = tensor
+        starts = [whole - size if self._on_left else 0 for whole, size in zip(shape, tensor.shape)]
+        padded[tuple(slice(start, start + size) for start, size in zip(starts, tensor.shape))] = tensor
         return padded
 
     def _padded_length(self, length: int, path: str) -> int:

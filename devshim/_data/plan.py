@@ -1,41 +1,44 @@
 """What the loader asks of a reader for one sweep, and what the reader gives back."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
 
-import torch
-
+from .._runtime.control import ControlChannel
+from .._utils.errors import CheckpointError
 from .._utils.rng import derive_seed
+from .position import SweepProgress
 
 
 @dataclasses.dataclass(frozen=True)
 class SweepPlan:
     """Which sweep to read, for whom, and from where."""
 
-    seed: int
-    number: int
+    progress: SweepProgress
+    is_new: bool  # Otherwise its order is repeated, up to where it had got.
     rank: int
-    num_shards: int  # How many ranks split each batch: the world size, or 1 if each rank has its own data.
+    channel: ControlChannel  # Among the ranks that split each batch. A rank with data of its own is alone in it.
     prefetch_steps: int = 0  # The most batches that any rank's workers read ahead of the loop.
-    # Whether to call `set_epoch` even if the user has since. A resumed sweep needs the order that it began with.
-    calls_set_epoch: bool = False
-    first_step: int = 0  # The steps taken before a resume.
-    # A resume skips samples where the world size may have changed, and otherwise steps.
-    skip_samples: int = 0
+    shared_generators: frozenset[str] = frozenset()  # Those that were in the same state as rank 0's.
+    skip_samples: int = 0  # A resume skips samples where the world size may have changed, and otherwise steps.
     skip_steps: int = 0
-    leftover: "SweepPlan | None" = None  # The last few samples of an earlier sweep, which join the first step.
+    leftover: SweepProgress | None = None  # An earlier sweep, whose last few samples join the first step.
 
-    def order_seed(self) -> int:
-        """Return the sampler's seed. Ranks that split one dataset all use rank 0's."""
-        return derive_seed(self.seed, self.number, self.rank if self.num_shards == 1 else 0)
+    @property
+    def num_shards(self) -> int:
+        return self.channel.world_size
 
-    def batch_seed(self, step: int) -> int:
-        """Return the seed for random draws while this rank reads and collates one batch."""
-        return derive_seed(self.seed, self.number, self.rank, step)
+    def for_leftover(self) -> "SweepPlan":
+        assert self.leftover is not None
+        return SweepPlan(self.leftover, False, self.rank, self.channel, skip_samples=self.leftover.samples)
 
-    def worker_generator(self) -> torch.Generator:
-        """Return the generator from which a DataLoader draws its workers' seeds. No batch has step -1."""
-        return torch.Generator().manual_seed(self.batch_seed(-1))
+    def sample_seed(self) -> int:
+        """Return the seed from which each sample's own follows. Ranks that split the data have the same."""
+        return derive_seed(self.progress.seed, self.rank if self.num_shards == 1 else 0)
+
+    def share_seed(self, step: int) -> int:
+        """Return the seed for what this rank draws for one batch as a whole. No batch has step -1."""
+        return derive_seed(self.progress.seed, self.rank, step)
 
 
 class LocalBatch(NamedTuple):
@@ -46,9 +49,22 @@ class LocalBatch(NamedTuple):
     advance: int
     local_size: int | None = None  # The numbers of samples. A stream that isn't split doesn't show them.
     global_size: int | None = None
-    is_last: bool | None = None  # None if only reading on would tell.
+    check: list[Any] | None = None  # As in `SweepProgress`.
     # Why the batch could not be read. A reader that raised this itself could give no later batch.
     error: Exception | None = None
+
+
+class SweepReader(Protocol):
+    """Reads one sweep on the CPU. All ranks that split the data make the same calls."""
+
+    def prepare(self, num_steps: int) -> None:
+        """Do what the plain DataLoader has done once it has been asked for this many batches. 0 stands for `iter`."""
+
+    def batches(self) -> Iterator[LocalBatch]:
+        """Yield the batches. They may be read one ahead of the loop."""
+
+    def is_at_end(self, progress: SweepProgress) -> bool | None:
+        """Whether no batch is left, or None if only reading on would tell. This never communicates."""
 
 
 class TooFewSamples(Exception):
@@ -64,3 +80,10 @@ class TooFewSamples(Exception):
             f"The dataset has {self.num_samples} samples, which is fewer than the {self.num_shards} ranks, so a rank "
             "would have nothing to do. Use more data or fewer ranks, or go through it in `with devshim.solo():`."
         )
+
+
+def cannot_carry_on(reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"The loader can't carry on with its saved pass, since {reason}. To start that pass again, leave the loader "
+        "out of what you pass to load()."
+    )

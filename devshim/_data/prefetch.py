@@ -6,35 +6,33 @@ from typing import Any
 import torch
 
 from .._ops.mover import Mover, has_own_to
-from .._runtime import RankContext
+from .._ops.to_device import Target
 from .._utils import pytree
 from .._utils.arrays import is_array
 from .plan import LocalBatch
 
 
 def move_to_device(
-    batches: Iterator[LocalBatch], context: RankContext, *, reads_ahead: bool, are_freshly_pinned: bool
+    batches: Iterator[LocalBatch], target: Target, *, reads_ahead: bool, are_freshly_pinned: bool
 ) -> Iterator[LocalBatch]:
-    """Yield the batches on this rank's device.
+    """Yield the batches on the device.
 
     A pinned tensor may be a buffer that is filled again during its transfer, so it is copied first, unless the
     batches `are_freshly_pinned`.
     """
-    device = context.device
+    device = target.device
     if device.type == "cpu":
         return (local._replace(batch=Mover(device).move(local.batch)) for local in batches)
     if not reads_ahead:
-        return (_Upload(local, context, are_freshly_pinned).result() for local in batches)
-    return _upload_one_ahead(batches, context, are_freshly_pinned)
+        return (_Upload(local, target, are_freshly_pinned).result() for local in batches)
+    return _upload_one_ahead(batches, target, are_freshly_pinned)
 
 
-def _upload_one_ahead(
-    batches: Iterator[LocalBatch], context: RankContext, never_overwritten: bool
-) -> Iterator[LocalBatch]:
+def _upload_one_ahead(batches: Iterator[LocalBatch], target: Target, never_overwritten: bool) -> Iterator[LocalBatch]:
     previous: _Upload | None = None
     try:
         for local_batch in batches:
-            upload = _Upload(local_batch, context, never_overwritten)
+            upload = _Upload(local_batch, target, never_overwritten)
             if previous is not None:
                 yield previous.result()
             previous = upload
@@ -50,14 +48,14 @@ def _upload_one_ahead(
 class _Upload:
     """One batch on its way to the device. Its plain tensors go in one transfer."""
 
-    def __init__(self, local_batch: LocalBatch, context: RankContext, never_overwritten: bool) -> None:
+    def __init__(self, local_batch: LocalBatch, target: Target, never_overwritten: bool) -> None:
         self._local_batch = local_batch._replace(batch=None)
-        self._mover = Mover(context.device)
+        self._mover = Mover(target.device)
         self._cpu_tensors: dict[int, torch.Tensor] = {}  # By id.
         # The batch is copied now, since a stream may fill the same containers and arrays with its next batch.
         self._batch = pytree.map_leaves(self._take_leaf, local_batch.batch, has_own_to)
-        self._wait_for_copies = context.backend.upload(
-            list(self._cpu_tensors.values()), context.device, never_overwritten=never_overwritten
+        self._wait_for_copies = target.backend.upload(
+            list(self._cpu_tensors.values()), target.device, never_overwritten=never_overwritten
         )
 
     def _take_leaf(self, leaf: Any) -> Any:

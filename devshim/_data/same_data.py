@@ -1,158 +1,211 @@
-"""Warns if the ranks that split one dataset don't hold the same data and the same sampler.
+"""Raises if the ranks that split one dataset don't hold the same data and the same sampler.
 
 Lengths and `Subset` indices are compared exactly, in `DataSource.describe`. This module looks at what only reading
 shows. Each rank reads the same few samples under the same seed, several times. A field that changes from one read to
 the next comes from a generator of the dataset's own, and says nothing about the data.
 """
 
+import itertools
+import math
+import operator
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime import Call
+from .._runtime import Call, RankContext
 from .._runtime.control import ControlChannel
 from .._utils import pytree
 from .._utils.arrays import is_array, is_numpy_scalar
+from .._utils.errors import MismatchError
 from .._utils.log import log_and_ignore
-from .._utils.rng import ForkedRNG
+from .._utils.rng import ForkedRNG, derive_seed, seed_cpu_generators
 from .._utils.tensors import as_pickle_buffer
-from .fetch import IndicesThatSeed, fetch_samples, sampler_attribute
+from .fetch import Fetcher, Share, data_loader_for_shares
+from .generators import GeneratorSet
 from .iteration import stop_workers
-from .order import SweepOrder
-from .plan import SweepPlan
 from .source import DataSource
 
-# A coin flip of the dataset's own can look like fixed data in two reads. Before a warning, it gets this many more.
-_READS_TO_CONFIRM = 12
+# If only their labels can be compared, two splits of two classes agree on this many samples once in 65,000 times.
+_NUM_SAMPLES = 16
+# A coin flip of the dataset's own can look like fixed data in two reads. Before an error, it gets this many more.
+_READS_TO_CONFIRM = 14
+_MAX_INDICES = 1 << 20
+_MAX_VALUES = 1 << 12
+# Each rank may have computed the same features on its own device.
+_ROUNDING = 1e-4
 _CALL = Call("the loader's comparison of the ranks' data")
-
-# A checksum for each field of some samples, by its path.
-Checksums = dict[str, int]
-
-_DIFFERENT_DATA = (
-    "The ranks hold different data: {what} is not the same on all of them. devshim shares out the samples of one "
-    "dataset, so some are now read twice and others never, and validation samples may be trained on. torch's "
-    "generator differs between ranks, so give a random split a seeded one: "
-    "torch.randperm(n, generator=torch.Generator().manual_seed(0)). If each rank has its own data, pass shard=False."
-)
-_SAME_DRAWS = (
-    "The dataset draws from a generator of its own, which is in the same state on every rank, so all ranks get the "
-    "same random numbers. Draw from torch, numpy.random or random, which devshim seeds for each batch, or seed "
-    "the dataset's generator with devshim.rank()."
-)
-_DIFFERENT_SAMPLERS = (
-    "The ranks' samplers give different indices. Only rank 0's sampler is used, and its batches are split again, so "
-    "part of the data is never read. If the sampler already takes this rank's share, pass shard=False. Otherwise "
-    "give it the same indices on every rank, with a seeded generator for any random split."
+_SEEDED_GENERATOR = (
+    "torch's generator differs between ranks, so draw from a seeded one: "
+    "torch.randperm(n, generator=torch.Generator().manual_seed(0))"
 )
 
 
-def check_same_data_and_sampler(
-    source: DataSource, plan: SweepPlan, channel: ControlChannel, first_batch: list[Any], warn: Callable[[str], None]
-) -> None:
-    """Compare the ranks at a loader's first step. `first_batch` holds that step's indices, on rank 0."""
-    first_batch = channel.broadcast(_CALL, first_batch)
-    has_other_sampler = channel.rank != 0 and _has_other_sampler(source, plan, first_batch)
-    indices = [first_batch[0], first_batch[-1]]
-    results = channel.all_gather(_CALL, (has_other_sampler, _read_checksums(source, plan, indices, num_reads=2)))
-    other_samplers, reads_by_rank = zip(*results)
-    if any(other_samplers):
-        warn(_DIFFERENT_SAMPLERS)
-    if _random_fields(reads_by_rank) and all(reads == reads_by_rank[0] for reads in reads_by_rank):
-        warn(_SAME_DRAWS)
-    elif _fields_that_differ(reads_by_rank):
-        more_reads = channel.all_gather(_CALL, _read_checksums(source, plan, indices, _READS_TO_CONFIRM))
-        if _fields_that_differ([first + more for first, more in zip(reads_by_rank, more_reads)]):
-            warn(_DIFFERENT_DATA.format(what=f"sample {indices[0]!r} or {indices[-1]!r}"))
+class _Floats(NamedTuple):
+    """Stands for a field of floating-point numbers."""
+
+    weighted_sum: float
+    magnitude: float
 
 
-def check_same_stream(
-    source: DataSource, channel: ControlChannel, first_batch: Any, warn: Callable[[str], None]
-) -> None:
+# For each field of some samples, by its path: a checksum, or `_Floats`.
+Summary = dict[str, int | _Floats]
+
+
+def check_same_data(source: DataSource, channel: ControlChannel) -> None:
+    indices = channel.broadcast(_CALL, _choose_indices(source) if channel.rank == 0 else None)
+    reads_by_rank = channel.all_gather(_CALL, _read_summaries(source, indices, num_reads=2))
+    if _fields_that_differ(reads_by_rank):
+        more_reads = channel.all_gather(_CALL, _read_summaries(source, indices, _READS_TO_CONFIRM))
+        if fields := _fields_that_differ([first + more for first, more in zip(reads_by_rank, more_reads)]):
+            place, _, field = min(fields).removeprefix("[").partition("]")
+            what = f"dataset[{indices[int(place)]!r}]{field}" if place.isdecimal() else "a sample"
+            raise _different_data(what)
+
+
+def check_same_stream(source: DataSource, channel: ControlChannel, first_batch: Any) -> None:
     """Compare a split stream's first batch. It can't be read twice, so any one equal field counts as agreement."""
-    reads_by_rank = channel.all_gather(_CALL, [checksum_fields(first_batch)])
+    reads_by_rank = channel.all_gather(_CALL, [summarize(first_batch)])
     different = _fields_that_differ(reads_by_rank)
-    if different and (isinstance(source.data, Sequence) or len(different) == len(reads_by_rank[0][0])):
-        warn(_DIFFERENT_DATA.format(what="the first batch"))
+    if source.is_sample_stream:  # A field is equal if it is so in every sample.
+        different = {path.partition("]")[2] for path in different}
+    fields = {path.partition("]")[2] if source.is_sample_stream else path for path in reads_by_rank[0][0]}
+    if different and (isinstance(source.data, Sequence) or different >= fields):
+        raise _different_data("the first batch")
 
 
-def _has_other_sampler(source: DataSource, plan: SweepPlan, first_batch: list[Any]) -> bool:
-    """Whether this rank's sampler, which is otherwise unused, takes other samples than rank 0's."""
-    num_samples = source.num_samples() if source.fixed_batching else None
-    takes_all_samples = num_samples is not None and num_samples == source.dataset_length()
-    if takes_all_samples or not source.has_custom_sampler:
-        return False
-    with log_and_ignore("run this rank's sampler", Exception):
-        first, second = (next(SweepOrder(source).steps(plan)).global_batch() for _ in range(2))
-        if first == second:
-            return first != first_batch
-        # It shuffles with a generator of its own, so only its length can show that it takes a share.
-        length = source.dataset_length()
-        is_share = num_samples is not None and length is not None and abs(num_samples - length / plan.num_shards) < 1
-        return is_share and _all_indices(source) == _all_indices(source) and first_batch[0] not in _all_indices(source)
-    return False
+def check_same_value(context: RankContext, value: Any) -> None:
+    """Compare what the ranks have passed to `split`."""
+    tensors = [leaf for leaf in pytree.leaves(value) if isinstance(leaf, torch.Tensor) and not leaf.is_cpu]
+    tensors = [tensor for tensor in tensors if tensor.layout is torch.strided and not tensor.is_meta]
+    on_cpu = dict(zip(map(id, tensors), context.backend.download(tensors))) if tensors else {}
+    summary = summarize(pytree.map_leaves(lambda leaf: on_cpu.get(id(leaf), leaf), value))
+    if fields := _fields_that_differ(context.channel.all_gather(Call("split()"), [summary])):
+        raise MismatchError(
+            f"split() takes each rank's share of one batch, but value{min(fields)} differs between the ranks, so their "
+            f"shares would overlap. {_SEEDED_GENERATOR}. If this is the rank's own batch already, don't split it."
+        )
 
 
-def _all_indices(source: DataSource) -> set[Any]:
-    assert source.fixed_batching is not None
-    with ForkedRNG():
-        return set(source.fixed_batching.sampler)
+def check_same_sampler(source: DataSource, generators: GeneratorSet, channel: ControlChannel) -> None:
+    """Only rank 0's sampler is used, so the others must not hold other samples."""
+    runs_by_rank = channel.all_gather(_CALL, _run_sampler_twice(source, generators))
+    if not all(runs_by_rank) or len(set(runs_by_rank)) == 1:
+        return
+    length = source.dataset_length() or 0
+    is_repeatable = all(first == second for first, second in runs_by_rank)
+    is_partition = all(sum(count for count, _ in run) == length for run in zip(*runs_by_rank)) and all(
+        sum(total for _, total in run) == _hash_of_set(range(length)) for run in zip(*runs_by_rank)
+    )
+    if is_repeatable or is_partition:
+        raise MismatchError(
+            "The ranks' samplers take different samples. devshim would split rank 0's batches again, so part of the "
+            "data would never be read. If the sampler already takes this rank's share, pass shard=False. Otherwise "
+            f"give it the same indices on every rank. {_SEEDED_GENERATOR}."
+        )
 
 
-def _read_checksums(source: DataSource, plan: SweepPlan, indices: list[Any], num_reads: int) -> list[Checksums]:
+def _run_sampler_twice(source: DataSource, generators: GeneratorSet) -> tuple[tuple[int, int], ...]:
+    """Return the number and a hash of the distinct indices in each run, or nothing if the sampler takes them all."""
+    if source.fixed_batching and source.num_samples() == source.dataset_length():
+        return ()
+    runs = []
+    with log_and_ignore("run a copy of this rank's sampler", Exception), generators.forked():
+        sampler = source.copy_sampler()
+        for _ in range(2):
+            seed_cpu_generators(0)
+            indices = sampler.sampler if source.fixed_batching else itertools.chain.from_iterable(sampler)
+            taken = list(map(operator.index, itertools.islice(indices, min(2 * len(source.dataset), _MAX_INDICES))))
+            if len(set(taken)) < len(taken) or len(taken) == _MAX_INDICES:  # It draws with replacement, or goes on.
+                return ()
+            runs.append((len(taken), _hash_of_set(taken)))
+    return tuple(runs) if len(runs) == 2 else ()
+
+
+def _hash_of_set(indices: Sequence[int]) -> int:
+    """The hashes of disjoint sets add up to that of their union."""
+    return sum(map(hash, zip(indices)))
+
+
+def _different_data(what: str) -> MismatchError:
+    return MismatchError(
+        f"The ranks hold different data: {what} is not the same on all of them. devshim shares out the samples of one "
+        "dataset, so some would be read twice and others never, and validation samples could be trained on. "
+        f"{_SEEDED_GENERATOR}. If each rank has its own data, pass shard=False."
+    )
+
+
+def _choose_indices(source: DataSource) -> list[Any]:
+    """Return a few indices that the dataset takes. Only a sampler of the user's own may use another kind of index."""
+    if source.num_settled_batches(1) and (length := source.dataset_length()) and source.num_samples() == length:
+        return sorted({number * length // _NUM_SAMPLES for number in range(_NUM_SAMPLES)})
+    with log_and_ignore("run a copy of the sampler", Exception), ForkedRNG():
+        return list(itertools.islice(itertools.chain.from_iterable(source.copy_sampler()), _NUM_SAMPLES))
+    return []
+
+
+def _read_summaries(source: DataSource, indices: list[Any], num_reads: int) -> list[Summary]:
     """Read the samples where the loop's batches are read, since a dataset may open files that a fork can't share."""
-    seed = plan.order_seed()
-    reads = []
+    shares = [Share(indices, first_place=0, sample_seed=0, share_seed=0)] * num_reads
     with log_and_ignore("read samples to compare", Exception):  # The loop will meet the error at its own step.
         if not source.num_workers:
-            for _ in range(num_reads):
-                with ForkedRNG(seed):
-                    reads.append(checksum_fields(fetch_samples(source.data, indices)))
-            return reads
-        data_loader = source.copy_data_loader(
-            **{sampler_attribute(source.data): [IndicesThatSeed(indices, seed)] * num_reads},
-            collate_fn=checksum_fields,
-            num_workers=1,
-            persistent_workers=False,
-            pin_memory=False,
-            generator=plan.worker_generator(),
-        )
+            fetcher = Fetcher(source.dataset, summarize, source.takes_lists, source.may_draw)
+            return list(map(fetcher.read, shares))
+        settings = {"num_workers": 1, "persistent_workers": False, "pin_memory": False}
+        generator = torch.Generator().manual_seed(0)
+        data_loader = data_loader_for_shares(source, shares, collate_fn=summarize, generator=generator, **settings)
         with ForkedRNG(), torch.device("cpu"):
             iterator = iter(data_loader)
         try:
-            return [next(iterator) for _ in range(num_reads)]
+            return [next(iterator) for _ in shares]
         finally:
             stop_workers(data_loader, iterator, is_exhausted=False)
     return []
 
 
-def checksum_fields(samples: Any) -> Checksums:
+def summarize(samples: Any) -> Summary:
     """Leave out the fields of unknown kinds, whose pickles may differ even if they are equal."""
-    checksums = {}
-    for path, leaf in pytree.flatten(samples, is_leaf=pytree.is_set):
-        if type(leaf) is torch.Tensor and leaf.layout is torch.strided and leaf.is_cpu:
-            checksums[path] = zlib.crc32(as_pickle_buffer(leaf.detach()))
-        elif isinstance(leaf, int | float | str | bytes) or is_numpy_scalar(leaf):
-            checksums[path] = zlib.crc32(ascii(leaf).encode())
+    summary: Summary = {}
+    for path, leaf in pytree.flatten(samples, "", is_leaf=pytree.is_set):
+        if isinstance(leaf, float) or ((is_array(leaf) or is_numpy_scalar(leaf)) and leaf.dtype.kind == "f"):
+            values = leaf.reshape(-1)[:: max(leaf.size // _MAX_VALUES, 1)].tolist() if is_array(leaf) else [float(leaf)]
+            summary[path] = _summarize_floats(torch.tensor(values, dtype=torch.float64, device="cpu"))
+        elif isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and leaf.is_cpu and not leaf.is_nested:
+            tensor = leaf.detach().as_subclass(torch.Tensor)
+            is_float = tensor.is_floating_point()
+            summary[path] = _summarize_floats(tensor) if is_float else zlib.crc32(as_pickle_buffer(tensor))
+        elif isinstance(leaf, int | str | bytes | range) or is_numpy_scalar(leaf):
+            summary[path] = zlib.crc32(ascii(leaf).encode())
         elif hasattr(leaf, "tobytes") and not (is_array(leaf) and leaf.dtype.hasobject):  # An array or an image.
-            checksums[path] = zlib.crc32(leaf.tobytes())
-    return checksums
+            summary[path] = zlib.crc32(leaf.tobytes())
+    return summary
 
 
-def _random_fields(reads_by_rank: Sequence[list[Checksums]]) -> set[str]:
-    return {
-        path
-        for reads in reads_by_rank
-        for read in reads[1:]
-        for path in read.keys() | reads[0].keys()
-        if read.get(path) != reads[0].get(path)
-    }
+def _summarize_floats(tensor: torch.Tensor) -> _Floats:
+    values = tensor.flatten()[:: max(tensor.numel() // _MAX_VALUES, 1)].double().nan_to_num(0, 0, 0)
+    terms = values * torch.arange(1, len(values) + 1, dtype=torch.float64, device="cpu").sin()
+    return _Floats(terms.sum().item(), terms.norm().item())
 
 
-def _fields_that_differ(reads_by_rank: Sequence[list[Checksums]]) -> set[str]:
+def checksum(batch: Any) -> int:
+    """Return a number for a batch's contents, which rounding on another machine will hardly change."""
+    fields = summarize(batch).values()
+    return derive_seed([f"{field.weighted_sum:.2e}" if isinstance(field, _Floats) else field for field in fields])
+
+
+def _are_alike(first: int | _Floats | None, second: int | _Floats | None) -> bool:
+    if isinstance(first, _Floats) and isinstance(second, _Floats):
+        return math.isclose(first.weighted_sum, second.weighted_sum, abs_tol=_ROUNDING * first.magnitude)
+    return first == second
+
+
+def _varying_fields(reads: Sequence[Summary]) -> set[str]:
+    first = reads[0]
+    return {path for read in reads[1:] for path in read | first if not _are_alike(first.get(path), read.get(path))}
+
+
+def _fields_that_differ(reads_by_rank: Sequence[list[Summary]]) -> set[str]:
     if not all(reads_by_rank):
         return set()
-    first_reads = [reads[0] for reads in reads_by_rank]
-    return _random_fields([first_reads]) - _random_fields(reads_by_rank)
+    return _varying_fields([reads[0] for reads in reads_by_rank]).difference(*map(_varying_fields, reads_by_rank))

@@ -1,6 +1,7 @@
 """What `loader` was given: which kind of data it is, and how it is batched."""
 
 import copy
+import math
 import operator
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, NamedTuple
@@ -10,26 +11,29 @@ from torch.utils.data import (
     BatchSampler,
     ConcatDataset,
     DataLoader,
+    Dataset,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
     Subset,
+    SubsetRandomSampler,
     TensorDataset,
+    WeightedRandomSampler,
     default_collate,
 )
 
 from .._runtime.hooks import TOOL_HOOKS
 from .._utils import compat, pytree
-from .._utils.rng import ForkedRNG, derive_seed
-from .plan import SweepPlan, TooFewSamples
-from .set_epoch import SetEpochCaller
+from .._utils.rng import derive_seed
+from .generators import is_generator
+from .plan import TooFewSamples
 from .spawned_workers import settings_for_spawned_workers
 
 # Reading a sample from one of these runs none of the user's code.
 _IN_MEMORY_DATASETS = (TensorDataset, torch.Tensor, list, tuple, range)
-# The loop can't steer these in mid-pass, so they may be run ahead of it.
-_UNSTEERABLE_SAMPLERS = (BatchSampler, DistributedSampler, RandomSampler, SequentialSampler, range)
+# These settle their order when they are asked for the first index. So does a `RandomSampler` with no generator.
+_SETTLED_SAMPLERS = (DistributedSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler, range)
 # How far inside the data a stream is looked for, as in DataLoader(ChainDataset([Wrapper(stream)])).
 _MAX_WRAPPERS = 5
 
@@ -52,23 +56,21 @@ class DataSource:
     The first arguments are those of `loader`. With `subclass_as_stream`, no DataLoader subclass is taken apart.
     """
 
-    def __init__(
-        self, data: Any, per_rank: bool, shard: bool | None, set_epoch: SetEpochCaller, subclass_as_stream: bool = False
-    ) -> None:
+    def __init__(self, data: Any, per_rank: bool, shard: bool | None, subclass_as_stream: bool = False) -> None:
         self.data = data
         self.per_rank = per_rank
         self._shard = shard
         self.is_data_loader = isinstance(data, DataLoader)
         self.dataset: Any = data.dataset if self.is_data_loader else data
         self.samplers = _find_samplers(data) if self.is_data_loader else []  # The outermost comes first.
-        self.generators = _find_generators([data, *self.samplers])
-
         self.is_iterator = isinstance(data, Iterator)
 
         is_plain = type(data) is DataLoader or (not subclass_as_stream and compat.iterates_like_data_loader(data))
         makes_batches = is_plain and (data.batch_sampler is not None or isinstance(data.sampler, BatchSampler))
-        self.is_sample_stream = makes_batches and isinstance(self.dataset, IterableDataset)
+        self.reads_iterable_dataset = is_plain and isinstance(self.dataset, IterableDataset)
+        self.is_sample_stream = makes_batches and self.reads_iterable_dataset
         self.is_indexed = makes_batches and not self.is_sample_stream
+        self.takes_lists = self.is_indexed and data.batch_sampler is None  # The dataset gets a batch's indices at once.
         self.fixed_batching: FixedBatching | None = None
         if self.samplers and type(outermost := self.samplers[0]) is BatchSampler:
             self.fixed_batching = FixedBatching(outermost.sampler, outermost.batch_size, outermost.drop_last)
@@ -81,17 +83,16 @@ class DataSource:
 
         self.num_workers: int = data.num_workers if self.is_data_loader else 0
         self.prefetch_steps: int = self.num_workers * data.prefetch_factor if self.num_workers else 0
-        self.may_draw_random_numbers = not (
-            self.is_data_loader and data.collate_fn is default_collate and _is_in_memory(self.dataset)
-        )
-        self.has_custom_sampler = any(type(sampler) not in _UNSTEERABLE_SAMPLERS for sampler in self.samplers)
-        # Whether each batch must be sampled only when the loop asks for it, as a plain DataLoader would.
-        self.follows_loop = self.has_custom_sampler and not self.num_workers
+        self.may_draw = not (self.is_data_loader and data.collate_fn is default_collate and _is_in_memory(self.dataset))
 
-        self._set_epoch = set_epoch
         candidates = self.samplers if self.is_indexed else [*self.samplers, self.dataset]
-        self._set_epoch_targets = [candidate for candidate in candidates if hasattr(candidate, "set_epoch")]
+        self.set_epoch_targets = [candidate for candidate in candidates if hasattr(candidate, "set_epoch")]
+        named = (getattr(owner, "generator", None) for owner in [data, *self.samplers])
+        self.torch_generators = _distinct(each for each in named if isinstance(each, torch.Generator))
+        held = (value for owner in candidates for value in getattr(owner, "__dict__", {}).values())
+        self.generators = _distinct([*self.torch_generators, *filter(is_generator, held)])
         self._settings = [self.is_indexed, self.is_sample_stream, *self.samplers, *(self.fixed_batching or ())]
+        self._settings += self.generators
         if self.is_data_loader:
             self._settings += [value for name, value in vars(data).items() if not name.startswith("_")]
 
@@ -121,8 +122,8 @@ class DataSource:
             )
 
     def _is_clear_whether_to_split(self) -> bool:
-        if self.has_distributed_sampler:
-            return True
+        if self.has_distributed_sampler:  # One that was made before the ranks started gives each of them all the data.
+            return all(getattr(sampler, "num_replicas", None) != 1 for sampler in self.samplers)
         may_split_itself = any(getattr(sampler, "num_replicas", 1) not in (1, None) for sampler in self.samplers)
         return self.is_indexed and not may_split_itself
 
@@ -187,14 +188,20 @@ class DataSource:
         has_short_step = remainder >= self.min_step_size(num_shards) and not self.fixed_batching.drop_last
         return full_steps + 1 if has_short_step else full_steps
 
-    def is_set_epoch_left_to_devshim(self) -> bool:
-        return self._set_epoch.is_left_to_devshim(self._set_epoch_targets)
+    def num_settled_batches(self, num_shards: int) -> float:
+        """Return how many batches the sampler gives, once it has given one, without drawing or being steered."""
+        sampler = self.fixed_batching.sampler if self.fixed_batching else None
+        if type(sampler) in _SETTLED_SAMPLERS or (type(sampler) is RandomSampler and sampler.generator is None):
+            return math.inf
+        if type(sampler) is RandomSampler and not sampler.replacement and len(sampler) <= len(sampler.data_source):
+            return len(sampler) // self.global_batch_size(num_shards)  # It draws once more when it runs out.
+        return 0
 
-    def prepare_order(self, plan: SweepPlan) -> ForkedRNG:
-        """Call `set_epoch` for the planned sweep, and return the generators under which to iterate the sampler."""
-        if plan.number >= 0:  # A side pass leaves the sampler's epoch as it is.
-            self._set_epoch.call(self._set_epoch_targets, plan.number, even_if_user_did=plan.calls_set_epoch)
-        return ForkedRNG(plan.order_seed(), self.generators)
+    def copy_sampler(self) -> Any:
+        """Return a copy of the outermost sampler that can be run without changing the original."""
+        held = (value for sampler in self.samplers for value in getattr(sampler, "__dict__", {}).values())
+        datasets = [self.dataset, *(value for value in held if isinstance(value, Dataset))]
+        return copy.deepcopy(self.samplers[0], {id(dataset): dataset for dataset in datasets})
 
     def copy_data_loader(self, **settings: Any) -> Any:
         """Return a copy of the user's DataLoader with other settings."""
@@ -220,10 +227,8 @@ def _wrapped_iterables(outer: Any) -> list[Any]:
     return [each for each in inner if isinstance(each, Iterable) and not isinstance(each, str | torch.Tensor)]
 
 
-def _find_generators(owners: list[Any]) -> list[torch.Generator]:
-    generators = [getattr(owner, "generator", None) for owner in owners]
-    distinct = {id(generator): generator for generator in generators if isinstance(generator, torch.Generator)}
-    return list(distinct.values())
+def _distinct(objects: Iterable[Any]) -> list[Any]:
+    return list({id(each): each for each in objects}.values())
 
 
 def _len_or_none(obj: object) -> int | None:

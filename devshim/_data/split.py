@@ -1,8 +1,10 @@
 """`split`."""
 
+import collections
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.data import get_worker_info
 
 from .._backends.sharding import spread_batch
 from .._runtime import RankContext, current_context
@@ -10,19 +12,22 @@ from .._runtime.current_batch import BatchInfo, current_batches, show_batch_to_t
 from .._utils import pytree
 from .._utils.arguments import check_int
 from .._utils.arrays import is_array
+from .same_data import check_same_value
 from .splitting import share_of
 
 T = TypeVar("T")
 
 # The key of `split`'s latest batch in `CurrentBatches`. No object has this id.
 _SOURCE = 0
+_COMPARED_CALLS = (1, 2, 16, 256)
 
 
 def split(value: T, dim: int = 0) -> T:
     """Take this rank's share of a batch that every rank holds whole. It is for loops with no DataLoader.
 
     The shares are in rank order, differ by at most one sample, and may be empty. `gather` undoes it, and `backward`
-    takes its default weight from it. Nothing is moved to another device, and no rank waits for another.
+    takes its default weight from it. Nothing is moved to another device. All ranks must call this, since the first
+    call and a few later ones compare their batches.
 
     Args:
         value: A tensor, an array, or a tuple, dict or other nest of them, each with one entry a sample along `dim`.
@@ -32,8 +37,11 @@ def split(value: T, dim: int = 0) -> T:
     Returns:
         The same shape of thing as `value`. Its tensors are views.
 
+    Raises:
+        MismatchError: The ranks passed different batches.
+
     Example:
-        >>> x, y = devshim.split((torch.randn(64, 8), torch.zeros(64)))
+        >>> x, y = devshim.split((torch.ones(64, 8), torch.zeros(64)))
         >>> len(x)  # On three ranks: 22, 21 and 21.
         64
     """
@@ -49,10 +57,24 @@ def split(value: T, dim: int = 0) -> T:
     share = share_of(num_samples, context.rank, context.world_size)
     result: T = pytree.map_leaves(lambda leaf: _take(leaf, share, dim), value, _is_list_of_samples)
     if context.world_size > 1:
+        if _is_time_to_compare(context, value):
+            check_same_value(context, value)
         _record(context, BatchInfo(share.stop - share.start, num_samples, f"a split batch of {num_samples} samples"))
     spread_batch(context.backend, result, dim)
     show_batch_to_tools(result, whole=value)
     return result
+
+
+class _CallCounts(collections.Counter[object]):
+    """How often one rank has split each kind of batch."""
+
+
+def _is_time_to_compare(context: RankContext, value: Any) -> bool:
+    """Comparing waits for the other ranks and for the device. A DataLoader's worker can't reach either."""
+    kind = tuple((path, getattr(leaf, "dtype", None), getattr(leaf, "ndim", None)) for path, leaf in _columns(value))
+    counts = context.state(_CallCounts)
+    counts[kind] += 1
+    return counts[kind] in _COMPARED_CALLS and get_worker_info() is None
 
 
 def _is_list_of_samples(value: Any) -> bool:

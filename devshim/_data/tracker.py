@@ -1,256 +1,267 @@
-"""Decides which pass moves a loader's position.
+"""Decides which passes move a loader's position.
 
-One pass at a time is the *main pass*, whose position is the loader's. Any other is a *side pass*, which has an order of
-its own and leaves no trace: a peek, a pass inside another, or an evaluation on a loader that is also trained on.
-
-A *look* is a pass that began as the main one and turned out to be no training, such as `for x in batches: break`. The
-next pass takes the position back to where it was before the look.
+A pass *counts* if the program trains, or saves the loader, while it is open. Each pass has a position of its own, which
+becomes the loader's once it counts. So nothing has to be known when a pass begins, and any other pass leaves no trace.
+`resuming.py` has what a loaded position adds to that, and `refusals.py` the loops that can't be resumed.
 """
 
 import threading
-import weakref
-from collections.abc import Callable
-from typing import Any
 
-from .._runtime.training_calls import count_training_calls
-from .._utils.rng import derive_seed
-from .call_site import CallSite, Consumer
-from .loop_warnings import LoopWarnings
-from .pass_state import PassState
-from .position import Phase, Position
-
-
-class _OpenLoops(threading.local):
-    """The passes of all loaders that a `for` loop is in. Replica threads each have their own."""
-
-    def __init__(self) -> None:
-        self.passes: weakref.WeakSet[PassState] = weakref.WeakSet()
+from .._runtime import RankContext
+from .._runtime.training_calls import Training
+from .._utils.errors import CheckpointError
+from .._utils.frames import user_line
+from . import refusals
+from .passes import AllPasses, Pass
+from .position import LoopFacts, Phase, Position, SavedState
+from .resuming import RepeatedPasses, Resume
 
 
-_open_loops = _OpenLoops()
-
-
-class PositionTracker:
+class Tracker:
     """One loader's position, and the passes over it.
 
     Args:
+        context: This rank's context.
         position: Where the loader starts.
         keeps_sweep: Whether a new pass goes on with the last one's sweep, as with `steps=`.
         can_go_back: Whether the data can be read again, as an iterator can't.
-        warn: Shows a warning, once for each message.
     """
 
-    def __init__(self, position: Position, keeps_sweep: bool, can_go_back: bool, warn: Callable[[str], None]) -> None:
-        self.position = position
+    def __init__(self, context: RankContext, position: Position, keeps_sweep: bool, can_go_back: bool) -> None:
         self.step = 0
-        self.is_resuming = False  # Whether the next pass carries on with a loaded one.
+        self.epochs_finished = 0
+        self.resume: Resume | None = None  # From a load until a pass counts.
+        self.watch = refusals.LoopWatch(context)
+        self._context = context
         self._keeps_sweep = keeps_sweep
         self._can_go_back = can_go_back
-        self._warnings = LoopWarnings(warn)
-        self._training_calls_at_start = count_training_calls()
-        self._main: PassState | None = None
-        self._open_passes: list[PassState] = []
-        self._locations_of_looks: set[object] = set()
-        # Side passes since the position last moved. The count gives each its own order.
-        self._num_side_passes = 0
-        self._training_calls_at_first_side_pass = 0
+        self._training = context.state(Training)
+        self._all = context.state(AllPasses)
+
+        self._main: Pass | None = None  # The last pass that counted.
+        self._position = position  # While `_main` is open, that has the loader's position instead.
+        self._phase = Phase.BETWEEN
+        self._reading: list[Pass] = []  # The open passes that may count. The last of them gave a batch last.
+        self._has_untrained_steps = False  # As accumulation with a plain `loss.backward()` has.
+
+        # What a resumed run will be told.
+        self._facts = LoopFacts()
+        self._has_counted = False
+        self._num_peeks = 0
+        self._num_longer_passes = 0
+        self._first_number = self._number_at_last_end = self._all.num_begun
+        self._passes_between_epochs = 0
 
     @property
+    def _open_main(self) -> Pass | None:
+        return self._main if self._main is not None and self._main.is_open else None
+
     def has_open_pass(self) -> bool:
-        return bool(self._open_passes)
+        return any(each.owner is self for each in self._all.open)
 
-    def upcoming_sweep_number(self) -> int:
-        """Return the number of the sweep that is being read, or else of the one that the next pass will read."""
-        is_going_on = self.is_resuming or (self._main is not None and self._main.is_open)
-        if is_going_on and self.position.sweep is not None:
-            return self.position.sweep.number
-        return self.position.sweeps_started
+    def is_inside_counted_pass(self) -> bool:
+        self._all.note_training(self._training)
+        return (main := self._open_main) is not None and not main.is_at_end()
 
-    def is_main(self, state: PassState) -> bool:
-        return state is self._main
+    def current(self) -> tuple[int, Phase, Position]:
+        """Return the loader's epoch and position."""
+        self._all.note_training(self._training)
+        if (main := self._open_main) is None:
+            return self.epochs_finished, self._phase, self._position
+        if not (is_at_end := main.is_at_end()):
+            return (
+                self.epochs_finished,
+                Phase.INSIDE_UNKNOWN_LENGTH if is_at_end is None else Phase.INSIDE,
+                main.position,
+            )
+        if self._facts.counts_its_steps:
+            return self.epochs_finished + 1, Phase.BETWEEN, self._next_start(main.position)
+        return self.epochs_finished, Phase.LAST_BATCH, main.position
 
-    def read_epoch(self) -> int:
-        self._warnings.on_epoch_read()
-        return self.position_without_look().epochs_finished
+    def correct_length(self, expected: int) -> int:
+        """Return the length of a pass whose steps depend on its order, so that its last step is known as that."""
+        if not self._reading or (is_at_end := self._reading[-1].is_at_end()) is None:
+            return expected
+        step = self._reading[-1].position.step
+        return step if is_at_end else max(expected, step + 1)
 
-    def position_without_look(self) -> Position:
-        """Return the position to save. In a program that trains, a look shows before the next pass begins."""
-        main = self._main
-        if main is None or main.is_in_use:
-            return self.position
-        main.note_training()
-        program_trains = main.training_calls_at_start > self._training_calls_at_start
-        is_known = main.position_before.is_trained_on or (program_trains and main.consumer.may_take_one_batch)
-        return main.position_if_undone() if is_known and self._is_look(main) else self.position
+    def _next_start(self, position: Position) -> Position:
+        return position.at_start_of_pass(keeps_sweep=self._keeps_sweep)
 
-    def begin(self, site: CallSite, consumer: Consumer) -> PassState:
-        """Start a pass. Its position has no sweep if it should start a new one."""
-        state = PassState(site, consumer, self.position, self.position)
-        if self._is_side_pass(site, consumer):
-            self._begin_side_pass(state)
-        else:
-            self._begin_main_pass(state)
-        self._open_passes.append(state)
-        self._warnings.on_begin(state, any(other.is_open for other in _open_loops.passes))
-        if consumer.is_for_loop:
-            _open_loops.passes.add(state)
-        self._warnings.warn_if_inexact(self.position.is_trained_on)
-        return state
+    def begin(self) -> Pass:
+        """Make a pass. Its position has no sweep if it should start a new one."""
+        _, _, position = self.current()
+        self.watch.refuse_if_inexact()
+        new = Pass(self, self._next_start(position), user_line(), (self._num_peeks, self._num_longer_passes))
+        if self.resume is not None and self.resume.has_rest:
+            self.resume.offer_rest(new)
+            if not self.resume.has_rest:
+                self._position, self._phase = new.position, Phase.BETWEEN
+        self._all.add(new)
+        self.watch.on_begin(new, self._main)
+        return new
 
-    def _is_side_pass(self, site: CallSite, consumer: Consumer) -> bool:
-        if site.is_peek or (consumer.is_evaluation and self.position.is_trained_on):
-            return True
-        if consumer.may_take_one_batch and self.is_resuming and self.position.phase is Phase.LAST_BATCH:
-            return True  # The resumed pass has no batch to give.
-        main = self._main
-        if main is None or not main.is_open:
+    def is_first_to_resume(self, current: Pass) -> bool:
+        """Whether the program has only now got back to where it was saved."""
+        if not current.is_resumed or self.resume is None or self.resume.has_trained_since:
             return False
-        if main.consumer.is_for_loop or consumer.is_evaluation:
-            return True
-        # An iterator in a variable stays open for good, even if nobody will use it again.
-        return not (main.position.phase is Phase.LAST_BATCH or (main.num_batches <= 1 and not main.is_trained_on))
+        others = (other.owner for other in self._all.open if other.owner is not self and not other.is_expected_idle)
+        return not any(isinstance(other, Tracker) and other.is_trained_on for other in others)
 
-    def _begin_side_pass(self, state: PassState) -> None:
-        position = self.position_without_look()
-        if self._num_side_passes == 0:
-            self._training_calls_at_first_side_pass = count_training_calls()
-        self._num_side_passes += 1
-        order = derive_seed(position.sweeps_started, position.epochs_finished, self.step, self._num_side_passes)
-        state.position = Position(position.seed, sweeps_started=-order, epochs_finished=position.epochs_finished)
+    @property
+    def is_trained_on(self) -> bool:
+        return self._facts.trains
 
-    def _begin_main_pass(self, state: PassState) -> None:
-        if self._main is not None:
-            self._settle(self._main, state)
-        state.position_before = self.position
-        state.is_resumed = self.is_resuming
-        if self.is_resuming:
-            state.position = self.position
+    def before_batch(self) -> None:
+        self._all.note_training(self._training)
+        self.watch.refuse_if_inexact()
+
+    def after_batch(self, current: Pass) -> None:
+        """Note that `current.position` has moved on by one batch, which the loop is about to get."""
+        current.num_batches += 1
+        current.has_zip_ended = False
+        current.thread = threading.get_ident()
+        self.step = current.position.step - 1
+        if not self._reading or self._reading[-1] is not current:
+            self._reading = [*(other for other in self._reading if other is not current), current]
+        if current.num_batches == 1:
+            self._num_peeks += 1
+            self._all.on_first_batch(current)
+            current.weights = self._training.describe_weights()
+        elif current.num_batches == 2:
+            self._num_peeks -= 1
+            self._num_longer_passes += 1
+            if current.was_saved and not current.counts:
+                self._count(current)
+
+    def on_training(self) -> None:
+        """Training belongs to the open pass that gave a batch last. A peek is no rival to a pass that counts."""
+        if self._reading:
+            main, latest = self._open_main, self._reading[-1]
+            self._count_as_trained(main if main is not None and latest.num_batches < 2 else latest)
+
+    def _count_as_trained(self, current: Pass) -> None:
+        if current.is_trained_on:
+            return
+        current.is_trained_on = True
+        self._has_untrained_steps |= current.num_batches > 1
+        self._facts = self._facts._replace(trains=True)
+        if not current.counts:
+            self._count(current)
+        self.watch.on_training(current)
+
+    def _count(self, current: Pass) -> None:
+        if (main := self._open_main) is not None:
+            self.close(main, is_still_held=True)
+        if self._main is not None and self._phase is Phase.LEFT:
+            self.watch.on_pass_after_one_left_early(self._main, self._facts.trains)
+        if not self._has_counted:
+            peeks, longer_passes = current.passes_before
+            is_first_anywhere = self._all.last_counted < self._first_number
+            repeated_passes = current.number - self._first_number if is_first_anywhere else 0
+            self._facts = self._facts._replace(
+                peeks_before=peeks, longer_passes_before=longer_passes, repeated_passes=repeated_passes
+            )
+        elif self._main is not None:
+            self._passes_between_epochs = current.number - self._number_at_last_end
+        current.counts = self._has_counted = True
+        self._all.last_counted = max(self._all.last_counted, current.number)
+        self._main = current
+        self._reading = [current]
+        self._phase = Phase.BETWEEN
+        if self.resume is not None:
+            self.resume.has_rest = False
+        self.resume = None
+
+    def run_out(self, current: Pass) -> None:
+        """Note that the loop has asked a pass for more than it has."""
+        if not current.counts and self._training.have_weights_changed(current.weights):
+            self._count_as_trained(current)
+        if self._has_rest(current) and current.num_batches == 0:
+            self.step = current.position.step - 1
+        elif self._has_rest(current) and self._facts.trains and not self._training.has_unused_gradients():
+            self.close(current)
+            raise CheckpointError(refusals.RESUMED_PASS_TRAINED_NOTHING)
+        self.finish(current)
+        self._all.num_run_out += current.counts and current.num_batches > 0
+        self._all.end_zip(current)
+        self.watch.refuse_if_inexact()
+
+    def _has_rest(self, current: Pass) -> bool:
+        return current.is_resumed and self.resume is not None and self.resume.has_rest
+
+    def finish(self, current: Pass) -> None:
+        if self._has_rest(current):
+            self._count(current)
+        if current is self._main:
+            self.epochs_finished += 1
+            self._position, self._phase = self._next_start(current.position), Phase.BETWEEN
+        self._remove(current)
+        self.watch.on_finish(current, self.epochs_finished)
+
+    def close(self, current: Pass, *, is_still_held: bool = False) -> None:
+        """Note that the loop has given a pass up. This may run in a finalizer, so it never communicates or raises."""
+        current.is_held = is_still_held
+        if current.is_open:
+            self._all.note_training(self._training)
+        if not current.is_open:
+            return
+        if current.has_zip_ended:
+            self.finish(current)
+        elif current is self._main and current.is_at_end():
+            later = (other for other in self._all.open if other.owner is self and other.number > current.number)
+            if is_still_held or any(other.num_batches == 0 for other in later):
+                self._facts = self._facts._replace(counts_its_steps=True)
+            self.finish(current)
         else:
-            state.position = self.position.at_start_of_pass(keeps_sweep=self._keeps_sweep)
-        self.is_resuming = False
-        self._main = state
+            if current is self._main:
+                self._position, self._phase = current.position, Phase.LEFT
+            self._remove(current)
 
-    def _is_look(self, state: PassState) -> bool:
-        if state.is_trained_on or not self._can_go_back or state.site.location in self._locations_of_looks:
-            return False
-        if state.has_finished or state.position.phase is Phase.LAST_BATCH:
-            return state.num_batches == 1 and state.consumer.may_take_one_batch and state.position.is_trained_on
-        return state.num_batches <= 1 or state.position.is_trained_on
-
-    def _settle(self, previous: PassState, following: PassState) -> None:
-        """Decide what the last main pass was, now that another begins: a look, an epoch, or one that was left early."""
-        # A line that looks again and again is how this loop draws its batches. It must not get the same one each time.
-        is_same_loop = previous.site == following.site
-        if self._is_look(previous) and not is_same_loop:
-            self._locations_of_looks.add(previous.site.location)
-            previous.was_taken_for_a_look = True
-            self.position = previous.position_if_undone()
-            self.is_resuming = previous.is_resumed
-        elif previous.has_finished or previous.position.phase is Phase.LAST_BATCH:
-            self.finish(previous)
-            self._warnings.on_finish(previous)
-            self._locations_of_looks.clear()
-        elif previous.is_trained_on or previous.is_resumed or (is_same_loop and previous.num_batches > 1):
-            self._warnings.on_left_early(was_training=True)
-        elif previous.num_batches > 1 and not previous.position.is_trained_on:
-            self._warnings.on_left_early(was_training=False)
-
-    def after_batch(self, state: PassState) -> None:
-        """Note that `state.position` has moved on by one batch, which the loop is about to get."""
-        state.num_batches += 1
-        state.note_training()
-        self.step = state.position.steps_in_pass - 1
-        if state is not self._main and state.num_batches > 1:
-            self._make_main_if_it_is_the_training_loop(state)
-        if state is self._main:
-            self.position = state.position
-            self._num_side_passes = 0
-            if state.position.phase is Phase.LAST_BATCH and not state.consumer.expects_stop:
-                self.position = state.position.after_finishing(keeps_sweep=self._keeps_sweep)
-            if state.is_trained_on and state.num_batches.bit_count() == 1:  # Most steps skip this.
-                self._note_training_loop(state)
-                self._warnings.warn_if_inexact(is_trained_on=True)
-
-    def _note_training_loop(self, state: PassState) -> None:
-        self._locations_of_looks.clear()
-        self._warnings.on_training(state)
-
-    def _make_main_if_it_is_the_training_loop(self, state: PassState) -> None:
-        main = self._main
-        if main is None or state.consumer.is_evaluation:
+    def _remove(self, current: Pass) -> None:
+        self._all.remove(current)
+        if current in self._reading:
+            self._reading.remove(current)
+        if current is self._main:
+            self._number_at_last_end = self._all.num_begun
             return
-        if state.was_taken_for_a_look and not main.is_trained_on:
-            state.was_taken_for_a_look = False
-            self._main = state
-        elif state.is_trained_on and state.consumer.is_for_loop and main.is_open and not main.consumer.is_for_loop:
-            if main.is_trained_on or main.is_resumed:
-                self._warnings.on_left_early(was_training=True)
-            state.position = state.position._replace(sweeps_started=self.position.sweeps_started)
-            self._main = state
+        if self._keeps_sweep and not self._can_go_back and current.num_batches:  # What it has read is gone.
+            self._position = self._position._replace(sweep=current.position.sweep)
+        if current.num_batches:
+            self.step = self._position.step if self._main is None else self._main.position.step - 1
 
-    def finish(self, state: PassState) -> None:
-        """Note that a pass has run to its end."""
-        if state.is_resumed and state.num_batches == 0:
-            self.step = state.position.steps_in_pass - 1
-        state.has_finished = True
-        self._end(state, state.position.after_finishing(keeps_sweep=self._keeps_sweep))
+    def may_count_a_save(self) -> bool:
+        """Whether a `save` that doesn't write would change anything, so that it is worth looking for this loader."""
+        self._all.note_training(self._training)
+        is_undecided = bool(self._reading) and not self._reading[-1].counts
+        return is_undecided or (not self.watch.is_saved and self.watch.problem() is not None)
 
-    def leave(self, state: PassState) -> None:
-        """Note that the loop has dropped a pass before its end."""
-        if state.num_batches > 0:
-            self._end(state, state.position.after_leaving())
-            return
-        # It failed at its first batch, so it is as if it had never begun.
-        self._end(state, state.position_before)
-        if state is self._main:
-            self.is_resuming = state.is_resumed
-            self._main = None
+    def note_save(self) -> None:
+        self._all.note_training(self._training)
+        if self._reading and self._open_main is None and not (latest := self._reading[-1]).is_expected_idle:
+            latest.was_saved = True
+            # Where each step trains, one untrained batch is a peek's whose iterator was kept, until another follows.
+            if latest.num_batches > 1 or self._has_untrained_steps or not self._facts.trains:
+                self._count(latest)
+        self.watch.on_save(None if self.current()[1] is Phase.BETWEEN else self._open_main)
 
-    def _end(self, state: PassState, position: Position) -> None:
-        if not state.is_open:
-            return
-        state.position = position
-        state.note_training()
-        state.is_open = False
-        self._open_passes.remove(state)
-        if state is self._main:
-            self.position = state.position
-            if state.is_trained_on:
-                self._note_training_loop(state)
-        elif self._main is not None and self._main.is_open:
-            self.step = self._main.position.steps_in_pass - 1
-        elif self._main is None:
-            self.step = self.position.steps_in_pass
+    def describe(self, state: SavedState) -> SavedState:
+        """Return `state` with this tracker's part of it."""
+        epoch, phase, position = self.current()
+        facts = self._facts
+        if phase is Phase.BETWEEN and self.resume is None:  # Those with which each epoch begins are made again anyway.
+            num_to_come = self._passes_between_epochs - (self._all.num_begun - self._number_at_last_end)
+            facts = facts._replace(repeated_passes=max(facts.repeated_passes - max(num_to_come, 0), 0))
+        return state._replace(epoch=epoch, phase=phase, position=position, loop=facts, refusal=self.watch.problem())
 
-    def skip_resumed_pass(self, *, was_complete: bool) -> None:
-        """End the loaded pass unread. `zip` does that to its later loaders when its first one has no batch left."""
-        self.is_resuming = False
-        if was_complete:
-            self.position = self.position.after_finishing(keeps_sweep=self._keeps_sweep)
-        else:
-            self._warnings.on_left_early(was_training=True)
-
-    def save(self) -> dict[str, Any]:
-        for state in self._open_passes:
-            if state.is_in_use:
-                state.note_training()
-        main = self._main
-        if main is not None and main.is_in_use and main.is_trained_on:
-            self.position = self.position._replace(is_trained_on=True)
-            self._note_training_loop(main)
-        position = self.position_without_look()
-        self._warnings.on_save(position.phase, self._open_passes)
-        self._warnings.warn_if_inexact(position.is_trained_on)
-        # A loop that trains on nothing but peeks never moves the position, so its count is all there is to resume.
-        trains_on_peeks = count_training_calls() > self._training_calls_at_first_side_pass
-        return position.to_state() | {"side_passes": self._num_side_passes if trains_on_peeks else 0}
-
-    def load(self, position: Position, num_side_passes: int) -> None:
-        self.position = position
-        self.step = position.steps_in_pass
-        self.is_resuming = position.phase is not Phase.BETWEEN
+    def restore(self, state: SavedState) -> None:
+        self._all.note_training(self._training)
+        self.epochs_finished, self._phase, self._position = state.epoch, state.phase, state.position
+        self.step = state.position.step
+        self._facts = state.loop
         self._main = None
-        self._locations_of_looks.clear()
-        self._num_side_passes = num_side_passes
-        self._training_calls_at_first_side_pass = count_training_calls()
-        self._warnings.on_load(position.phase)
+        self._reading = []
+        self.resume = Resume(self._context, state, self._can_go_back)
+        self.watch.on_load(self.resume)
+        last_repeated = self._first_number + state.loop.repeated_passes - 1
+        self._context.state(RepeatedPasses).expect_up_to(last_repeated, self.resume)

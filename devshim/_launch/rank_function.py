@@ -31,7 +31,7 @@ def print_launch_line(world_size: int, backend_label: str) -> None:
 
 
 def call_user_function(context: RankContext, fn: Callable[..., Any], args: Sequence[Any], shared_seed: int) -> Any:
-    seed_rank(context, shared_seed, was_drawn_by_spawn=True)
+    seed_rank(context, shared_seed)
     context.state(_LaunchState).is_running = True
     try:
         with warn_of_models_left_on_cpu(context, fn), check_if_requested():

@@ -11,6 +11,8 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .._backends import narrow_for_device
+from .._runtime import current_context
+from .._runtime.training_calls import Training
 from .._utils import compat, pytree
 from .._utils.arrays import is_array
 from . import stale_optimizers
@@ -90,6 +92,7 @@ class Mover:
             self._move_in_place(tensor)
         if old_devices != [parameter.device for parameter in module.parameters()]:
             stale_optimizers.update_at_next_step(module, functools.partial(_move_state_to_parameter, self._dtype))
+        current_context().state(Training).watch_weights(module.parameters())
         if has_own_to(module):  # Only the module knows of an RNN's flat weights, or a metric's states.
             _call_own_to(module, self._device)
 

@@ -16,26 +16,9 @@ from .._utils.versions import check_state_header
 STATE_VERSION = 1
 
 
-@dataclasses.dataclass(eq=False)  # Two calls with the same seed are still two calls.
-class SeedCall:
-    """One call of `seed`."""
-
-    shared_seed: int
-    torch_seed: int  # This rank's own.
-    was_drawn_by_spawn: bool = False  # If so, the user's next run may have another seed.
-    num_loaders: int = 0  # How many loaders have taken their seed from this one.
-    has_run_since: bool = False  # Whether a loader has given a batch since, or the generators were loaded.
-
-
 @dataclasses.dataclass
-class SeedHistory:
-    """What one rank remembers of `seed`."""
-
-    last_call: SeedCall | None = None
-
-    def note_run(self) -> None:
-        if self.last_call is not None:
-            self.last_call.has_run_since = True
+class _LastSeed:
+    of_torch: int | None = None
 
 
 def seed(n: int) -> "Generators":
@@ -57,33 +40,20 @@ def seed(n: int) -> "Generators":
     return Generators()
 
 
-def seed_rank(context: RankContext, shared_seed: int, *, was_drawn_by_spawn: bool = False) -> None:
+def seed_rank(context: RankContext, shared_seed: int) -> None:
     random.seed(shared_seed)
     if numpy_random := get_numpy_random():
         # NumPy takes a larger seed only as several 32-bit words.
         numpy_random.seed(shared_seed if shared_seed < 2**32 else divmod(shared_seed, 2**32))
-    torch_seed = _torch_seed(shared_seed, context.rank)
+    torch_seed = shared_seed if context.rank == 0 else derive_seed(shared_seed, context.rank)
     torch.default_generator.manual_seed(torch_seed)
     context.backend.seed(torch_seed)
-    context.state(SeedHistory).last_call = SeedCall(shared_seed, torch_seed, was_drawn_by_spawn)
+    context.state(_LastSeed).of_torch = torch_seed
 
 
-def _torch_seed(shared_seed: int, rank: int) -> int:
-    return shared_seed if rank == 0 else derive_seed(shared_seed, rank)
-
-
-def guess_rank_zero_seed(context: RankContext) -> int:
-    """Return rank 0's torch seed, as far as this rank can tell without asking."""
-    last_call = context.state(SeedHistory).last_call
-    current_seed = torch.initial_seed()
-    if last_call is None:
-        return current_seed
-    # Replica threads share one generator, which has the seed of whichever thread came last.
-    all_ranks = range(context.outside_solo.world_size)
-    seeds_of_all_ranks = (_torch_seed(last_call.shared_seed, rank) for rank in all_ranks)
-    if current_seed == last_call.torch_seed or current_seed in seeds_of_all_ranks:
-        return last_call.shared_seed
-    return current_seed  # The program has called `torch.manual_seed` since.
+def own_torch_seed(context: RankContext) -> int | None:
+    """Return the seed that the program has given torch on this rank, unless it did so through devshim."""
+    return None if torch.initial_seed() == context.state(_LastSeed).of_torch else torch.initial_seed()
 
 
 class Generators:
@@ -115,7 +85,6 @@ class Generators:
         """
         check_state_header(state, "generators", STATE_VERSION)
         context = current_context()
-        context.state(SeedHistory).note_run()
         backend = context.backend
         is_new_rank = context.rank >= len(state["ranks"])
         saved = state["ranks"][0 if is_new_rank else context.rank]

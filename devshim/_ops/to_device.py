@@ -1,11 +1,11 @@
 """`to_device`."""
 
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from .._backends import RankInfo, get_backend, narrow_for_device
-from .._runtime import current_context
+from .._backends import Backend, RankInfo, get_backend, narrow_for_device
+from .._runtime import RankContext, current_context
 from .mover import Mover
 
 T = TypeVar("T")
@@ -44,6 +44,24 @@ def to_device(obj: T, device: torch.device | str | int | None = None, *, dtype: 
         return type(obj)(obj)  # type: ignore[call-arg]
     moved: T = Mover(target, dtype).move(obj)
     return moved
+
+
+class Target(NamedTuple):
+    device: torch.device
+    backend: Backend
+
+
+def choose_target(context: RankContext, device: torch.device | str | int | None) -> Target:
+    """Return what a `device=` argument means. Several ranks can't all have the one accelerator that it names."""
+    if device is None:
+        return Target(context.device, context.backend)
+    chosen = _parse_device(device)
+    if context.world_size > 1 and chosen.type != "cpu" and chosen != context.device:
+        raise ValueError(
+            f"device is {device!r}, but rank {context.rank} of {context.world_size} runs on {context.device}. "
+            "Leave device= out, or pass devshim.device()."
+        )
+    return Target(chosen, get_backend("cpu" if chosen.type == "meta" else chosen.type))
 
 
 def _is_flat_and_on(obj: object, device: torch.device) -> bool:

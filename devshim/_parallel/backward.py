@@ -42,7 +42,7 @@ def backward(
 
     Example:
         >>> model = devshim.replicate(torch.nn.Linear(4, 1))
-        >>> x = devshim.to_device(devshim.split(torch.randn(8, 4)))
+        >>> x = devshim.to_device(devshim.split(torch.ones(8, 4)))
         >>> devshim.backward(model(x).mean())
     """
     if not isinstance(loss, torch.Tensor):

@@ -14,7 +14,7 @@ from .._runtime import Call, RankContext, current_context
 from .._runtime.current_batch import current_batches
 from .._runtime.exclusive import collective
 from .._runtime.hooks import TOOL_HOOKS
-from .._runtime.training_calls import note_reduction
+from .._runtime.training_calls import note_training
 from .._utils import compat
 from .._utils.arguments import check_choice
 from .._utils.errors import DevshimError
@@ -62,7 +62,7 @@ def reduce_gradients(
     """
     op = check_choice(op, ("mean", "sum"), "op")
     weight = check_weight(weight, op)
-    note_reduction()
+    note_training()
     if TOOL_HOOKS.on_reduction:
         TOOL_HOOKS.on_reduction("reduce_gradients", op)
     context = current_context()

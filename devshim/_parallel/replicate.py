@@ -9,7 +9,7 @@ from .._loss import LossHistory
 from .._ops import staging
 from .._ops.broadcast import broadcast_value
 from .._ops.buckets import plan_buckets
-from .._ops.to_device import to_device
+from .._ops.to_device import choose_target, to_device
 from .._runtime import Call, RankContext, current_context
 from .._runtime.current_batch import current_batches
 from .._runtime.exclusive import collective
@@ -25,7 +25,9 @@ Replicable = TypeVar("Replicable", bound=nn.Module | torch.Tensor | list[Any] | 
 
 
 @collective
-def replicate(model: Replicable, *, sync_batchnorm: bool = True) -> Replicable:
+def replicate(
+    model: Replicable, *, sync_batchnorm: bool = True, device: torch.device | str | int | None = None
+) -> Replicable:
     """Move a model to this rank's device, and give it rank 0's parameters and buffers. All ranks must call this.
 
     It takes the place of `model.cuda()`, and tells `backward` which gradients to reduce. The model is not wrapped.
@@ -35,6 +37,7 @@ def replicate(model: Replicable, *, sync_batchnorm: bool = True) -> Replicable:
         model: A module, a parameter, or a list of parameters. It must have the same structure on every rank.
         sync_batchnorm: Batch normalisation uses the statistics of all ranks' samples, as it does on one device, so
             every rank must run the same such layers in training. With False it uses each rank's share, which is faster.
+        device: Where to move it, for a library whose users name a device. On several ranks it must be this rank's.
 
     Returns:
         What was passed, moved in place.
@@ -47,8 +50,13 @@ def replicate(model: Replicable, *, sync_batchnorm: bool = True) -> Replicable:
     module = model if isinstance(model, nn.Module) else _hold_in_module(model)
     context = current_context()
     if context.world_size == 1:
-        to_device(module)
+        to_device(module, device)
     else:
+        if choose_target(context, device).device != context.device:
+            raise ValueError(
+                f"device is {device!r}, but these ranks run on {context.device.type}. Leave device= out, or start them "
+                "with backend='cpu' (--backend cpu)."
+            )
         _copy_from_rank_0(context, module, sync_batchnorm)
         _register(context, module, is_loose=module is not model)
     if context.world_size > 1 or (TOOL_HOOKS.marks_synchronized_layers and context.parent is None):

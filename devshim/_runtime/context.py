@@ -80,6 +80,11 @@ class RankContext:
         return self._device
 
     @property
+    def has_device(self) -> bool:
+        """Whether anything has asked for this rank's device, which may start its runtime."""
+        return self.outside_solo._device is not None  # noqa: SLF001
+
+    @property
     def channel(self) -> ControlChannel:
         """Carries Python values between the ranks, and checks that they are in the same call."""
         if self._channel is None:

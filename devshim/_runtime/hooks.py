@@ -53,8 +53,6 @@ class ToolHooks:
     on_batch: Callable[[GivenBatch], None] | None = None
     # Called with the `data`, `per_rank` and `shard` of each new loader, before it looks at them.
     on_loader: Callable[[Any, bool, bool | None], None] | None = None
-    # Reads a batch's samples in place of the loader. It gets the dataset and the indices.
-    read_samples: Callable[[Any, list[Any]], list[Any]] | None = None
     # On one rank too, a batch with fewer samples than this joins its neighbour.
     min_batch_size: int = 1
     # Called with the name and `op` of each `backward` and `reduce_gradients`.

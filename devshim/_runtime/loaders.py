@@ -2,6 +2,8 @@
 
 import abc
 import dataclasses
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 
@@ -13,7 +15,15 @@ class ResumeNotes:
 
 
 class SavedLoader(abc.ABC):
-    """The base of `Batches`."""
+    """The base of `Batches`. These methods are private to users, and not to `save` and `load`."""
+
+    @abc.abstractmethod
+    def _may_count_a_save(self) -> bool:
+        """Whether `_note_save` would change anything."""
+
+    @abc.abstractmethod
+    def _note_save(self) -> None:
+        """Note a call of `save`, also one that doesn't write. Which passes count must not depend on a clock."""
 
     @abc.abstractmethod
     def _is_in_last_batch(self) -> bool:
@@ -21,20 +31,23 @@ class SavedLoader(abc.ABC):
 
     @abc.abstractmethod
     def _state_dict_of_all_ranks(self) -> dict[str, Any]:
-        """Like `state_dict()`, with each rank's own position where they differ. All ranks must call this."""
+        """Like `state_dict()`, with each rank's own position where they differ. All ranks must call this.
+
+        It doesn't raise for a loop that can't be resumed, but gives the reason as the state's "refusal".
+        """
 
     @abc.abstractmethod
     def _streams_to_skip(self, state: dict[str, Any]) -> list[Any]:
         """Return the iterables whose first items a pass that resumed from `state` would read and drop."""
 
-
-def is_in_last_batch(loader: SavedLoader) -> bool:
-    return loader._is_in_last_batch()  # noqa: SLF001
-
-
-def state_dict_of_all_ranks(loader: SavedLoader) -> dict[str, Any]:
-    return loader._state_dict_of_all_ranks()  # noqa: SLF001
+    @abc.abstractmethod
+    def _back_up(self) -> Callable[[], None]:
+        """Return a function that undoes a `load_state_dict`."""
 
 
-def streams_to_skip(loader: SavedLoader, state: dict[str, Any]) -> list[Any]:
-    return loader._streams_to_skip(state)  # noqa: SLF001
+@dataclasses.dataclass
+class LiveLoaders:
+    """One rank's loaders."""
+
+    loaders: weakref.WeakSet[SavedLoader] = dataclasses.field(default_factory=weakref.WeakSet)
+    num_loads: int = 0  # The calls of `load`, also those that found no file.

@@ -8,15 +8,19 @@ import dataclasses
 import functools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._utils import compat
+from .discovery import current_context
 
 _MARK = "_devshim_version_at_step"
+_NUM_CALLS_CHECKED = 3
 
 
 @dataclasses.dataclass
@@ -29,7 +33,6 @@ class CurrentStep:
 
 class TrainingRecord(threading.local):  # Replica threads each have their own.
     def __init__(self) -> None:
-        self.calls = 0  # Steps, backward passes and reductions of gradients.
         self.steps = 0
         self.step = CurrentStep()
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -38,21 +41,79 @@ class TrainingRecord(threading.local):  # Replica threads each have their own.
 TRAINING = TrainingRecord()
 
 
-def count_training_calls() -> int:
-    """Return a number that grows whenever this thread trains."""
-    _install_hook()
-    return TRAINING.calls
+class _CompiledCalls:
+    have_run = False  # A compiled step can store a constant, but would be compiled again for each value of a counter.
 
 
-def note_reduction() -> None:
-    if not torch.compiler.is_compiling():  # A compiled step would be compiled again for each value of the counter.
-        TRAINING.calls += 1
+_COMPILED = _CompiledCalls()
+
+
+class Check(Protocol):
+    def refuse_if_inexact(self) -> None: ...
+
+
+class Training:
+    """Tells one rank's loaders whether the program has trained."""
+
+    def __init__(self) -> None:
+        self._check: weakref.ref[Check] | None = None
+        self._last_call_to_check = 0
+        self._calls = 0
+        self._weights = WeakIdKeyDictionary()
+
+    def count(self) -> int:
+        """Return the number of optimizer steps, backward passes and reductions of gradients so far."""
+        _install_hook()
+        if _COMPILED.have_run:
+            _COMPILED.have_run = False
+            self._calls += 1
+        return self._calls
+
+    def note_call(self) -> None:
+        self._calls += 1
+        if self._calls <= self._last_call_to_check and self._check and (check := self._check()):
+            check.refuse_if_inexact()
+
+    def check_next_calls(self, check: Check | None) -> None:
+        """Let `check` raise in the next few training calls, in place of any earlier one."""
+        self._check = None if check is None else weakref.ref(check)
+        self._last_call_to_check = self._calls + _NUM_CALLS_CHECKED
+
+    def has_unused_gradients(self) -> bool:
+        return bool(TRAINING.optimizers) and has_backward_run_since_step(list(TRAINING.optimizers))
+
+    def watch_weights(self, tensors: Iterable[torch.Tensor]) -> None:
+        """A program that updates these by hand, after a plain `loss.backward()`, makes none of the calls above."""
+        for tensor in tensors if self._calls == 0 else ():
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.requires_grad:
+                self._weights[tensor] = None
+
+    def describe_weights(self) -> object:
+        """Return something for `have_weights_changed`, or None in a program that has made a training call."""
+        weights = [] if self.count() else [weight for weight in self._weights if weight.requires_grad]
+        if not weights:
+            return None
+        last = weights[-1]  # An update of `.data` leaves the version as it is.
+        has_values = last.layout is torch.strided and not last.is_meta
+        can_read = has_values and (last.is_cpu or not current_context().backend.is_lazy)
+        with compat.disable_torch_function():
+            return list(map(compat.version_of, weights)), repr(last.detach().sum().item()) if can_read else None
+
+    def have_weights_changed(self, description: object) -> bool:
+        return description is not None and self.describe_weights() not in (None, description)
+
+
+def note_training() -> None:
+    if torch.compiler.is_compiling():
+        _COMPILED.have_run = True
+    else:
+        current_context().state(Training).note_call()
 
 
 def note_backward() -> None:
+    note_training()
     if not torch.compiler.is_compiling():
         _install_hook()
-        TRAINING.calls += 1
         TRAINING.step.backward_calls += 1
 
 
@@ -98,10 +159,10 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
     record.step.backward_calls = 0
     record.step.has_marks = False
     if not torch.compiler.is_compiling():  # Constants are all that it can store without being compiled again.
-        record.calls += 1
         record.steps += 1
         record.optimizers.add(optimizer)
         _mark_all_gradients()
+    note_training()
 
 
 @functools.cache

@@ -7,6 +7,7 @@ torch_xla's are in `_backends/xla_compat.py`. The test suite runs each one, most
 import _signal  # type: ignore[import-not-found]
 import atexit
 import contextlib
+import ctypes
 import datetime
 import functools
 import multiprocessing
@@ -90,7 +91,21 @@ def global_generator_locations() -> list[tuple[Any, str]]:
     return locations
 
 
+def memory_of(obj: object) -> Any:
+    """Return a view of the fields of an object that is written in C. Its `raw` copies them, and `obj` must outlive it.
+
+    Asking Python's or NumPy's generator for its state takes a hundred times as long.
+    """
+    num_bytes = type(obj).__basicsize__ - object.__basicsize__
+    return (ctypes.c_char * num_bytes).from_address(id(obj) + object.__basicsize__)
+
+
 # NumPy
+
+
+def bit_generator_of(generator: Any) -> Any:
+    """Return the source of a NumPy generator's bits. A `RandomState` has no public name for it."""
+    return generator._bit_generator
 
 
 def numpy_cached_gaussian(numpy_random: Any, stand_in: Any) -> float | None:
@@ -363,15 +378,14 @@ def iterates_like_data_loader(data: object) -> bool:
     return type(data).__iter__ is DataLoader.__iter__ and type(data)._get_iterator is DataLoader._get_iterator
 
 
-def mark_generator(generator: torch.Generator) -> None:
-    """Change a CPU generator's state, but none of the numbers that it will give.
+def set_worker_dataset(dataset: object) -> None:
+    """In a DataLoader's worker, change what `get_worker_info().dataset` gives. That object is frozen."""
+    object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
 
-    A Mersenne Twister never again reads the low 31 bits of its first word, so this counts in 16 of them. That word is
-    at byte 24 of the state, whose layout is not public.
-    """
-    state = generator.get_state()
-    state[24:26].view(torch.int16).add_(1)
-    generator.set_state(state)
+
+def has_persistent_workers(data_loader: object) -> bool:
+    """Whether a DataLoader with `persistent_workers` has started them."""
+    return getattr(data_loader, "_iterator", None) is not None
 
 
 def has_persistent_iterator(data_loader: object, iterator: object) -> bool:

@@ -53,11 +53,14 @@ class ForkedRNG:
         self._is_continuous = True
         self._other_generators = other_generators
         self._torch_generators = [torch.default_generator, *other_generators]
+        self._python = getattr(*compat.global_generator_locations()[0])
+        self._python_fields = compat.memory_of(self._python)
+        self._python_fingerprint: object = None
         numpy_random = get_numpy_random()
         self._numpy = _SpareNumpyGenerator(numpy_random) if numpy_random else None
 
-    def reseeded(self, seed: int) -> "ForkedRNG":
-        """Start the next block from `seed`. From then on every block must be reseeded, since no state is kept."""
+    def reseeded(self, seed: int | None) -> "ForkedRNG":
+        """Start the next block from `seed`, or let it seed itself. From now on no state is kept between blocks."""
         self._next_seed = seed
         self._is_continuous = False
         return self
@@ -68,7 +71,8 @@ class ForkedRNG:
         if self._numpy:
             self._numpy.swap_with_global()
         if self._next_seed is None:
-            self._set_states(self._inner_states)
+            if self._is_continuous:
+                self._set_states(self._inner_states)
             return
         seed_cpu_generators(self._next_seed)
         for offset, generator in enumerate(self._other_generators, 1):
@@ -84,7 +88,11 @@ class ForkedRNG:
         self.lock.release()
 
     def _get_states(self) -> _States:
-        return _States(random.getstate(), [generator.get_state() for generator in self._torch_generators])
+        # Python's state is slow to read, and most loops never change it.
+        fingerprint = self._python_fields.raw, self._python.gauss_next
+        if fingerprint != self._python_fingerprint:
+            self._python_fingerprint, self._python_state = fingerprint, random.getstate()
+        return _States(self._python_state, [generator.get_state() for generator in self._torch_generators])
 
     def _set_states(self, states: _States) -> None:
         random.setstate(states.python)

@@ -23,10 +23,6 @@ def make_loaders():
     }
 
 
-def steps_left(batches):
-    return [(epoch, batches.step, devshim.gather(x).tolist()) for epoch in range(batches.epoch, 3) for x in batches]
-
-
 def record(rank):
     devshim.seed(11 + rank)
     recorded = {}

@@ -53,7 +53,9 @@ def test_wrappers_leave_no_prefix_and_load_again(ranks, tmp_path):
 @on("cpu2")
 def test_ranks_with_no_disk_in_common_get_rank_zeros_file(ranks):
     def work(rank):
-        devshim.save({"t": torch.tensor(rank + 5)}, "memory://own.pt")  # each process has a memory of its own
+        devshim.save(
+            None if rank else {"t": torch.tensor(5)}, "memory://own.pt"
+        )  # each process has a memory of its own
         return devshim.load("memory://own.pt")["t"].item()
 
     assert ranks.run(work) == [5, 5]
@@ -142,19 +144,20 @@ def test_a_misfit_on_one_rank_changes_nothing_on_any(ranks, tmp_path):
 
 
 @on("cpu2 xla2")
-def test_a_value_that_differs_between_ranks_is_named_once(ranks, tmp_path):
+def test_a_value_that_differs_between_ranks_is_an_error_after_the_write(ranks, tmp_path):
     def work(rank):
         state = {
             "carried": {"same": torch.ones(2), "h": devshim.to_device(torch.full((2,), rank))},
             "order": devshim.to_device(torch.arange(20_000).roll(rank)),
             "local loss": 0.5 + rank,
-            "agreed": [float("nan"), {"a", "b", "c"}, torch.eye(2).to_sparse(), devshim.device()],
+            "agreed": [float("nan"), {"a", "b", "c"}, torch.eye(2).to_sparse(), devshim.device(), [1, 0.5] * 99],
         }
-        return devshim_warnings(lambda: [devshim.save(state, tmp_path / "x.pt") for _ in range(2)])
+        state["losses"] = [0.5] * 999 + [float(rank)]
+        devshim.save(state, tmp_path / "x.pt", wait=False)
 
-    [message], others = ranks.run(work)
-    assert "obj['carried']['h'], obj['order'], obj['local loss']." in message and "per_rank" in message
-    assert (others, devshim.load(tmp_path / "x.pt")["local loss"]) == ([], 0.5)
+    message = ranks.errors(devshim.CheckpointError, work)
+    assert "obj['carried']['h'], obj['order'], obj['local loss'], obj['losses']," in message and "per_rank" in message
+    assert devshim.load(tmp_path / "x.pt")["local loss"] == 0.5
 
 
 @on("cpu3 xla2 threads2")

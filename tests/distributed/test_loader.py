@@ -1,15 +1,20 @@
 import itertools
+import random
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data as td
 from torch.utils.data import DataLoader
 
 import devshim
+from devshim._data import splitting
+from devshim._runtime import current_context
+from devshim._runtime.hooks import step_hook
 
-from support.loaders import Draws, OwnShare, Stream, build, flat, joined, read
+from support.loaders import Draws, OwnShare, Stream, build, flat, joined, read, train
 from support.worlds import World, each_kind, on, pairs
 
 KINDS = ["sequential", "shuffled", "subset", "ragged", "stream", "batches"]
@@ -20,7 +25,7 @@ KINDS = ["sequential", "shuffled", "subset", "ragged", "stream", "batches"]
 def test_each_sample_once_in_equal_steps(world, ranks, kind):
     def work(_, *arguments):
         batches = build(kind, *arguments)
-        return None if kind == "stream" else len(batches), read(batches), batches.epoch
+        return None if kind == "stream" else len(batches), train(batches), batches.epoch
 
     @settings(max_examples=settings.default.max_examples // 3)
     @given(st.integers(world.size, 120), st.integers(1, 12), st.booleans(), st.booleans())
@@ -30,13 +35,13 @@ def test_each_sample_once_in_equal_steps(world, ranks, kind):
         lengths, by_rank, epochs = zip(*ranks.run(work, length, batch_size, drop_last, per_rank))
         steps, whole = joined(by_rank), batch_size * (world.size if per_rank else 1)
         assert len(flat(steps)) == len(set(flat(steps))) == length - drop_last * (length % whole)
-        assert all(map(all, by_rank)) and set(epochs) == {1}
+        assert all(map(all, by_rank)) and set(epochs) == {int(bool(steps))}
         assert set(lengths) <= {len(steps), None} or (kind, world.size) == ("ragged", 1)
         if kind != "ragged":
             assert all(len(step) == whole for step in steps[:-1])
         if kind in ("sequential", "stream", "batches"):
             assert flat(steps) == sorted(flat(steps))
-        if not (per_rank and kind in ("ragged", "batches")):
+        if kind != "ragged" and not (per_rank and kind == "batches"):
             assert all(max(map(len, step)) - min(map(len, step)) <= 1 for step in zip(*by_rank))
 
     check()
@@ -51,12 +56,12 @@ def test_carries_on_at_any_world_size(ranks_of, kind, data, before, after, lengt
 
     def interrupted(_):
         batches = build(*arguments)
-        return read(itertools.islice(batches, stop)), batches.state_dict()
+        return train(batches, stop), batches.state_dict()
 
     def resumed(_, state):
         batches = build(*arguments)
         batches.load_state_dict(state)
-        return flat(flat(read(batches)) for _ in range(batches.epoch, 2))
+        return flat(flat(train(batches)) for _ in range(batches.epoch, 2))
 
     seen, states = zip(*ranks_of(World("cpu", before)).run(interrupted))
     rest = flat(ranks_of(World("cpu", after)).run(resumed, states[0]))
@@ -64,15 +69,45 @@ def test_carries_on_at_any_world_size(ranks_of, kind, data, before, after, lengt
 
 
 @on("cpu3 threads2")
-def test_the_order_depends_on_the_seed_and_the_pass_alone(ranks, ranks_of):
-    def work(rank, noise):
-        devshim.seed(7)
-        batches = devshim.loader(DataLoader(range(30), 6, shuffle=True))
-        return [(torch.rand(noise * (rank + 1)), read(batches))[1] for _ in range(2)]
+def test_with_a_generator_the_order_is_the_plain_one_whatever_the_loop_draws(ranks):
+    def make():
+        return DataLoader(range(30), 6, shuffle=True, generator=torch.Generator().manual_seed(7))
 
-    (alone,) = ranks_of(World("cpu", 1)).run(work, 0)
-    assert alone[0] != alone[1]
-    assert [joined(epoch) for epoch in zip(*ranks.run(work, 5))] == alone
+    def work(rank):
+        batches = devshim.loader(make())
+        return [(torch.rand(5 * (rank + 1)), read(batches))[1] for _ in range(3)]
+
+    plain = make()
+    assert [joined(epoch) for epoch in zip(*ranks.run(work))] == [read(plain) for _ in range(3)]
+
+
+def one_batch_each(sizes, num_ranks, per_rank):
+    starts = itertools.accumulate(sizes, initial=0)
+    batches = [list(range(start, start + size)) for start, size in zip(starts, sizes)]
+    grouping = splitting.Grouping(per_rank, keeps_batches_apart=True)
+    steps = splitting.group_into_steps(batches, num_ranks, grouping)
+    shares = [share for step in steps for share in splitting.share_out(step, num_ranks, grouping)]
+    assert all(shares) and flat(shares) == flat(batches)
+    return all(any(set(share) <= set(batch) for batch in batches) for share in shares)
+
+
+@given(st.lists(st.integers(1, 4), max_size=9), st.integers(2, 5), st.booleans())
+def test_no_rank_gets_samples_of_two_batches(sizes, num_ranks, per_rank):
+    assert one_batch_each([2 * num_ranks, *sizes], num_ranks, per_rank)
+
+
+def test_unless_there_is_no_other_way():
+    assert not one_batch_each([1, 1, 1], 2, False)
+
+
+@on("cpu2")
+def test_a_token_budget_holds_when_a_short_batch_shares_a_step(ranks):
+    def work(_):
+        texts = [torch.ones(2)] * 8 + [torch.ones(16)]
+        batches = devshim.loader(DataLoader(texts, batch_sampler=[list(range(8)), [8]], collate_fn=pad_sequence))
+        return len(batches), [batch.numel() for batch in batches]
+
+    assert ranks.run(work) == [(1, [16]), (1, [16])]
 
 
 @pairs
@@ -94,7 +129,7 @@ def test_samplers(ranks):
         sliced = DataLoader(torch.arange(6), None, sampler=td.BatchSampler(range(6), 4, False))
         own = devshim.loader(DataLoader(range(20), 5, sampler=td.DistributedSampler(range(20))))
         endless = itertools.islice(devshim.loader(endless), 100)
-        return read(devshim.loader(weighted)), read(endless), read(devshim.loader(sliced)), read(own), read(own)
+        return read(devshim.loader(weighted)), read(endless), read(devshim.loader(sliced)), train(own), train(own)
 
     weighted, endless, sliced, first, second = zip(*ranks.run(work))
     assert all(len(flat(own)) == 4 and set(flat(own)) <= {2, 3} for own in weighted)
@@ -109,25 +144,48 @@ def test_a_rank_reads_only_its_own_samples_and_none_that_are_skipped(ranks):
         asked = []
         data = DataLoader(range(24), 6, collate_fn=lambda samples: asked.extend(samples) or torch.tensor(samples))
         first, second = devshim.loader(data), devshim.loader(data)
-        read(itertools.islice(first, 1))
+        train(first, 1)
         second.load_state_dict(first.state_dict())
         asked.clear()
-        return flat(read(second)), asked
+        return flat(train(second)), asked
 
     for rank, (yielded, asked) in enumerate(ranks.run(work)):
         assert yielded == asked == [start + 2 * rank + offset for start in (6, 12, 18) for offset in (0, 1)]
 
 
-@on("cpu2 xla2")
-def test_draws_differ_everywhere_and_repeat_with_any_workers(ranks):
-    def work(_, workers):
-        devshim.seed(0)
-        batches = devshim.loader(DataLoader(Draws(), 4, num_workers=workers, persistent_workers=workers == 1))
-        return flat(flat(flat(read(batches)) for _ in range(2)))
+WRAPPED_DRAWS = {
+    "plain": Draws,
+    "subset": lambda: td.Subset(td.Subset(Draws(), range(8)), range(8)),
+    "concatenated": lambda: td.ConcatDataset([td.Subset(Draws(), range(4))] * 2),
+}
 
-    draws = flat(ranks.run(work, 2))
-    assert len(set(draws)) == 2 * 8 * 3
-    assert flat(ranks.run(work, 1)) == flat(ranks.run(work, 0)) == draws
+
+def draws_of_two_epochs(rank, kind, workers):
+    devshim.seed(0)
+    batches = devshim.loader(DataLoader(WRAPPED_DRAWS[kind](), 5, num_workers=workers, persistent_workers=workers == 1))
+    draws = []
+    for _ in range(2):
+        for batch in batches:
+            torch.rand(len(batch))  # Like dropout, this depends on the share.
+            draws += devshim.gather(batch).flatten().tolist()
+    return draws
+
+
+@on("cpu3 xla2")
+@pytest.mark.parametrize(("kind", "workers"), [("plain", 0), ("plain", 1), ("subset", 2), ("concatenated", 0)])
+def test_a_samples_draws_are_the_same_on_any_number_of_ranks_and_workers(world, ranks, ranks_of, kind, workers):
+    alone = ranks_of(World(world.backend, 1)).run(draws_of_two_epochs, kind, 0)[0]
+    assert len(set(alone)) == 2 * 8 * 3
+    assert ranks.run(draws_of_two_epochs, kind, workers) == [alone] * ranks.size
+
+
+@on("cpu2")
+def test_draws_in_collate_fn_differ_between_ranks(ranks):
+    def work(_):
+        devshim.seed(0)
+        return list(devshim.loader(DataLoader(range(8), 4, collate_fn=lambda _: random.random())))
+
+    assert len(set(flat(ranks.run(work)))) == 4
 
 
 @on("cpu2")
@@ -155,11 +213,11 @@ def test_split_batches_keep_their_text(ranks):
 @on("cpu2")
 def test_a_pass_inside_solo_is_whole_and_moves_nothing(ranks):
     def work(rank, peek):
-        batches, whole = build("shuffled", 8, 4), None
+        batches, whole = build("sequential", 8, 4), None
         if rank == 0 and peek:
             with devshim.solo():
-                whole = read(batches)
-        return whole, read(batches), batches.epoch
+                whole = train(batches)
+        return whole, train(batches), batches.epoch
 
     peeked, plain = ranks.run(work, True), ranks.run(work, False)
     assert list(map(len, peeked[0][0])) == [4, 4]
@@ -201,3 +259,32 @@ def test_a_datasets_exception_reaches_the_loop_after_the_good_batches(ranks, wor
 )
 def test_refusals(ranks, make, kind, words):
     assert words in ranks.errors(kind, lambda _: make())
+
+
+@on("xla1 xla2 cuda2")
+def test_batches_may_stay_on_the_cpu_and_each_step_still_ends(ranks):
+    def work(_):
+        model = devshim.replicate(torch.nn.Linear(1, 1), device=devshim.device().type)
+        steps = []
+        with step_hook(current_context(), steps.append):
+            devices = {x.device.type for x in devshim.loader(DataLoader(torch.ones(6, 1), 2), device="CPU")}
+        return devices, len(steps), model.weight.device == devshim.device()
+
+    assert ranks.run(work) == [({"cpu"}, 3, True)] * ranks.size
+
+
+@on("cuda2")
+def test_several_ranks_cannot_all_take_the_device_that_is_named(ranks):
+    first, second = ranks.outcomes(lambda _: bool(devshim.loader([torch.ones(2)], shard=False, device="cuda:0")))
+    assert first is True and "runs on cuda:1" in str(second)
+    assert "backend='cpu'" in ranks.errors(ValueError, lambda _: devshim.replicate(torch.nn.Linear(1, 1), device="cpu"))
+
+
+@on("cuda1 xla1")
+def test_one_rank_takes_any_device(world, ranks):
+    def work(_, device):
+        model = devshim.replicate(torch.nn.Linear(1, 1), device=device)
+        (batch,) = devshim.loader([torch.ones(1)], device=device)
+        return model(batch).device.type
+
+    assert [ranks.run(work, device)[0] for device in ("cpu", world.backend)] == ["cpu", world.backend]

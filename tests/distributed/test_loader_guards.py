@@ -1,4 +1,4 @@
-"""Ranks whose data or samplers differ hear of it, and correct programs hear nothing."""
+"""Ranks whose data or samplers differ get an error, and correct programs hear nothing."""
 
 import copy
 import random
@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import devshim
 
-from support.loaders import Draws, build, flat, joined, read
+from support.loaders import Draws, build, flat, joined, read, train
 from support.recorded import recorded_warnings
 from support.worlds import World, on
 
@@ -44,6 +44,31 @@ class EveryNth(td.Sampler):
         return iter(self.indices if self.shuffler is None else self.shuffler.sample(self.indices, len(self)))
 
 
+class ShareOfOneShuffle:
+    def __init__(self):
+        self.shuffler = random.Random(0)
+
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        return iter(self.shuffler.sample(range(24), 24)[devshim.rank() :: 3])
+
+
+class Augmented(td.Dataset):
+    """Images with noise from a generator of its own, and two classes."""
+
+    def __init__(self, indices):
+        self.indices = indices.tolist()
+        self.generator = np.random.default_rng(0)
+
+    def __len__(self):
+        return len(self.indices)
+
+    def __getitem__(self, index):
+        return self.indices[index] + self.generator.random(4), self.indices[index] % 2
+
+
 class Curriculum(td.Sampler):
     def __init__(self):
         self.level = 0
@@ -64,6 +89,10 @@ def warnings_of_two_epochs(_, make_data, options):
     return messages
 
 
+def seeded_by_rank():
+    return torch.Generator().manual_seed(devshim.rank())
+
+
 def split_by_hand(generator=None):
     return torch.arange(100.0)[torch.randperm(100, generator=generator)][:12]
 
@@ -77,15 +106,15 @@ def split_by_hand(generator=None):
         (lambda: list(split_by_hand().split(6)), "ranks hold different data"),
         (lambda: DataLoader(range(24), 4, sampler=EveryNth()), "shard=False"),
         (lambda: DataLoader(range(24), 4, sampler=EveryNth(random.Random())), "shard=False"),
-        (lambda: DataLoader(range(99), 6, sampler=td.SubsetRandomSampler(split_by_hand().long())), "samplers give"),
-        (lambda: DataLoader(OwnGenerator(np.random.default_rng(0)), 6), "same random numbers"),
+        (lambda: DataLoader(range(99), 6, sampler=td.SubsetRandomSampler(split_by_hand().long())), "samplers take"),
+        (lambda: DataLoader(range(24), batch_sampler=list(td.BatchSampler(EveryNth(), 4, True))), "shard=False"),
+        (lambda: DataLoader(range(24), 4, sampler=ShareOfOneShuffle()), "shard=False"),
+        (lambda: DataLoader(Augmented(torch.randperm(100)[:40]), 6), "][1] is not the same"),
     ],
-    ids=["split", "split, workers", "split, list", "share", "shuffled share", "split in the sampler", "generator"],
+    ids=["split", "workers", "list", "share", "shuffled share", "in the sampler", "batches", "one shuffle", "labels"],
 )
-def test_one_warning_with_the_cure(ranks, make_data, words):
-    (message,), *others = ranks.run(warnings_of_two_epochs, make_data, {"shard": True})
-    assert words in message
-    assert others == [[], []]
+def test_an_error_with_the_cure(ranks, make_data, words):
+    assert words in ranks.errors(devshim.MismatchError, warnings_of_two_epochs, make_data, {"shard": True})
 
 
 @on("cpu3")
@@ -101,18 +130,17 @@ def test_one_warning_with_the_cure(ranks, make_data, words):
         (lambda: DataLoader(range(24), 6, sampler=td.SubsetRandomSampler(range(8))), {}),
         (lambda: DataLoader(range(24), 4, sampler=EveryNth()), {"shard": False}),
         (lambda: DataLoader(split_by_hand(), 6), {"shard": False}),
+        (lambda: DataLoader(Augmented(torch.arange(40)), 6), {}),
+        (lambda: DataLoader(torch.linspace(1, 2, 48).view(12, 4) * (1 + 2e-7 * devshim.rank()), 6), {}),
+        (lambda: DataLoader(range(24), 6, sampler=td.RandomSampler(range(24), False, 8, seeded_by_rank())), {}),
     ],
-    ids=["seeded", "augmented", "workers", "generator", "coin", "weighted", "subset", "own share", "own data"],
+    ids=[
+        *("seeded", "augmented", "workers", "generator", "coin", "weighted", "subset", "own share", "own data"),
+        *("own noise", "rounding", "random subset"),
+    ],
 )
 def test_a_correct_program_hears_nothing(ranks, make_data, options):
     assert ranks.run(warnings_of_two_epochs, make_data, options) == [[], [], []]
-
-
-@on("cpu2")
-def test_an_unseeded_generator_that_came_from_the_caller(ranks):
-    dataset = OwnGenerator(np.random.default_rng())
-    (message,), _ = ranks.run(warnings_of_two_epochs, lambda: DataLoader(dataset, 6), {})
-    assert "devshim.rank()" in message
 
 
 @on("cpu2")
@@ -132,7 +160,7 @@ def test_a_peek_on_one_rank_points_to_solo(ranks):
         batches = build("sequential", 8, 4)
         if rank == 0:
             next(iter(batches))
-        read(batches)
+        read(map(devshim.gather, batches))
 
     assert "even for a look at one" in ranks.errors(devshim.MismatchError, work)
 
@@ -151,20 +179,17 @@ def test_a_sampler_that_the_loop_steers_is_followed_at_once(ranks):
 
 
 @on("cpu2")
-def test_steering_a_batch_sampler_that_runs_ahead_gets_a_warning(ranks):
+def test_steering_a_batch_sampler_that_runs_ahead_is_refused(ranks):
     class Batched(Curriculum):
         def __iter__(self):
             return ([level, level] for level in super().__iter__())
 
     def work(_):
         sampler = Batched()
-        with recorded_warnings() as messages:
-            for _ in devshim.loader(DataLoader(range(20), batch_sampler=sampler)):
-                sampler.level += 1
-        return messages
+        for _ in devshim.loader(DataLoader(range(20), batch_sampler=sampler)):
+            sampler.level += 1
 
-    (message,), _ = ranks.run(work)
-    assert "changed Batched.level" in message
+    assert "changed Batched.level" in ranks.errors(devshim.DevshimError, work)
 
 
 @on("cpu2")
@@ -202,10 +227,10 @@ def test_a_list_with_one_tensor_for_each_sample_is_not_cut(ranks):
 def test_a_deep_copy_is_a_loader_of_its_own(ranks):
     def work(_):
         batches = build("shuffled", 8, 4)
-        read(batches)
+        train(batches)
         twin = copy.deepcopy(batches)
-        assert read(twin) == read(batches)
-        read(twin)
+        assert train(twin) == train(batches)
+        train(twin)
         return batches.epoch, twin.epoch
 
     assert ranks.run(work) == [(2, 3)] * ranks.size
@@ -230,16 +255,13 @@ def test_two_loaders_and_a_loader_made_anew_have_their_own_orders_and_draws(rank
 
 
 @on("cpu2")
-def test_a_position_from_a_dataset_of_another_length_is_not_used(ranks):
+def test_a_position_from_a_dataset_of_another_length_is_refused(ranks):
     def work(_):
         small, large = build("shuffled", 100, 20), build("shuffled", 200, 20)
         large.load_state_dict([small.state_dict() for _ in small][2])
-        with recorded_warnings() as messages:
-            return read(large), messages
+        train(large)
 
-    (first, (message,)), (second, _) = ranks.run(work)
-    assert sorted(flat(first + second)) == list(range(200))
-    assert "100 samples, and this one has 200" in message
+    assert "100 samples, and now has 200" in ranks.errors(devshim.CheckpointError, work)
 
 
 def test_fewer_samples_left_than_ranks_join_the_next_pass(ranks_of):
@@ -247,7 +269,7 @@ def test_fewer_samples_left_than_ranks_join_the_next_pass(ranks_of):
         batches = build("sequential", 9, 4)
         batches.load_state_dict(state)
         with recorded_warnings() as messages:
-            return read(batches), read(batches), messages
+            return train(batches), train(batches), messages
 
     batches = build("sequential", 9, 4)
     state = [batches.state_dict() for _ in batches][1]

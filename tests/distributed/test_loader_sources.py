@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import devshim
 
-from support.loaders import samples
+from support.loaders import samples, trained
 from support.worlds import World, each_kind, on
 
 
@@ -54,7 +54,8 @@ def test_a_split_stream_with_workers_carries_on_in_another_world(ranks_of):
         batches = devshim.loader(DataLoader(Rows(41), 2, num_workers=2), shard=True, per_rank=True)
         if state:
             batches.load_state_dict(state)
-        return samples(map(devshim.gather, itertools.islice(batches, None if state else 3))), batches.state_dict()
+        seen = samples(map(devshim.gather, itertools.islice(trained(batches), None if state else 3)))
+        return seen, batches.state_dict()
 
     seen, state = ranks_of(World("cpu", 3)).run(work, None)[0]
     assert sorted(seen + ranks_of(World("cpu", 2)).run(work, state)[0][0]) == list(range(41))
@@ -77,18 +78,16 @@ def test_lazy_views_are_uploaded_by_value(ranks):
 
 
 @on("cpu2")
-def test_ranks_with_seeds_of_their_own_resume_their_own_order(ranks):
-    def work(rank):
-        def build():
-            devshim.seed(100 + rank)
-            return devshim.loader(DataLoader(range(20), 4, shuffle=True), shard=False)
+def test_ranks_with_data_of_their_own_resume_their_own_order(ranks, tmp_path):
+    def work(_, is_only_rank_0s):
+        first, second = (devshim.loader(DataLoader(range(20), 4, shuffle=True), shard=False) for _ in range(2))
+        seen = samples(itertools.islice(trained(first), 2))
+        devshim.save({"data": first.state_dict() if is_only_rank_0s else first}, tmp_path / "run.pt")
+        devshim.load(tmp_path / "run.pt", into={"data": second})
+        return sorted(seen + samples(trained(second)))
 
-        first, second = build(), build()
-        seen = samples(itertools.islice(first, 2))
-        second.load_state_dict(devshim.broadcast(first.state_dict()))
-        return sorted(seen + samples(second))
-
-    assert ranks.run(work) == [list(range(20))] * 2
+    assert ranks.run(work, False) == [list(range(20))] * 2
+    assert "Pass the loader itself" in ranks.errors(devshim.CheckpointError, work, True)
 
 
 @on("cpu2")

@@ -1,15 +1,20 @@
-"""Loops that people write, stopped at every save. Each must resume as if unbroken, or warn with the cure."""
+"""Loops that people write, stopped at every save. Each must resume as if unbroken, or raise with the cure."""
 
+import contextlib
 import itertools
+import random
 import re
+import threading
 
+import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from tqdm import tqdm
 
 import devshim
 
+from support.loaders import Ragged, train, trained
 from support.recorded import recorded_warnings
 from support.worlds import on
 
@@ -22,6 +27,7 @@ class Run:
     def __init__(self, checkpoint, steps, lengths):
         self.events = []
         self.checkpoints = []
+        self.is_new = checkpoint is None
         self._checkpoint = checkpoint
         self._weight = torch.zeros(1, requires_grad=True)
         self._optimizer = torch.optim.SGD([self._weight])
@@ -68,6 +74,8 @@ def assert_resumes_exactly(_, loop, num_steps, steps=None, lengths=(15, 15)):
     assert sum(not isinstance(event, str) for event in unbroken.events) == num_steps
     assert unbroken.checkpoints
     for num_events, checkpoint in unbroken.checkpoints:
+        if unbroken.events[num_events - 1] == "end of epoch 0" and loop in NEED_A_SECOND_EPOCH:
+            continue
         resumed, messages = execute(loop, checkpoint, steps, lengths)
         assert (resumed.events, messages) == (unbroken.events[num_events:], []), f"saved after {num_events} events"
     return unbroken.events
@@ -152,16 +160,37 @@ def accumulation(run, a, _):
             run.save()
 
 
+def statistics_first(run, a, b):
+    assert devshim.reduce(sum(map(len, a)), "sum") == 15
+    plain(run, a, b)
+
+
+def peek_in_the_first_run_only(run, a, b):
+    if run.is_new:
+        next(iter(a))
+    for _ in run.epochs():
+        for x in a:
+            run.train(x)
+            if a.step == 1:
+                run.save()
+
+
 def endless(run, a, _):
     if a.epoch < EPOCHS:
         batches = (batch for _ in range(a.epoch, EPOCHS) for batch in a)
         run.train_and_save(batches)
 
 
+# Only the second epoch shows that a loop never asks for a pass's end, or that it begins each epoch with a look.
+NEED_A_SECOND_EPOCH = (counted_next, look_with_break)
+
+
 @on("cpu1 cpu3")
 @pytest.mark.parametrize(
     "loop",
     [
+        statistics_first,
+        peek_in_the_first_run_only,
         counted_next,
         look_with_an_iterator,
         look_with_break,
@@ -206,9 +235,30 @@ def zipped_with_itself(run, a, _):
     zipped(run, a, a)
 
 
-def statistics_first(run, a, b):
-    sum(len(x) for x in a)
-    plain(run, a, b)
+def cycled_through_tqdm(run, a, _):
+    run.train_and_save(itertools.islice(itertools.cycle(tqdm(a, disable=True)), 9))
+
+
+def listed(run, a, _):
+    for _ in run.epochs():
+        run.train_and_save(list(a))
+
+
+def statistics_in_the_first_run_only(run, a, b):
+    (statistics_first if run.is_new else plain)(run, a, b)
+
+
+def statistics_in_the_resumed_run_only(run, a, b):
+    (plain if run.is_new else statistics_first)(run, a, b)
+
+
+def prefetched_by_a_thread(run, a, _):
+    iterator = iter(a)
+    batches = []
+    thread = threading.Thread(target=lambda: batches.extend(itertools.islice(iterator, 2)))
+    thread.start()
+    thread.join()
+    run.train_and_save(batches)
 
 
 def two_loops_over_one_loader(run, a, _):
@@ -224,32 +274,168 @@ def two_loops_over_two_loaders(run, a, b):
         run.train_and_save(b)
 
 
+def first_checkpoints(loop):
+    """Those of a run that goes on until it ends or is refused."""
+    run = Run(None, None, (15, 15))
+    with contextlib.suppress(devshim.CheckpointError):
+        loop(run, *run.loaders)
+    return [checkpoint for _, checkpoint in run.checkpoints]
+
+
 @on("cpu1 cpu2")
 @pytest.mark.parametrize(
     ("loop", "resumes_at", "words"),
     [
-        (sliced, None, "left early and another was started.*steps="),
+        (sliced, None, "left one training pass early and began another.*steps="),
         (cycled, None, "itertools.cycle.*steps="),
+        (cycled_through_tqdm, None, "itertools.cycle.*steps="),
+        (cycled_through_tqdm, 0, "itertools.cycle.*steps="),
+        (listed, None, r"list\(\)"),
         (zipped_with_itself, None, "two passes over it at once.*second loader"),
-        (statistics_first, None, r"test_resume_loops.py:\d+ trained nothing.*leaves out an epoch.*of its own"),
-        (statistics_first, 1, "saw only part of the data"),
-        (two_loops_over_one_loader, None, "two loops take turns.*between epochs"),
-        (two_loops_over_two_loaders, 5, "has trained before it got there.*between epochs"),
+        (prefetched_by_a_thread, None, "another thread reads it.*num_workers="),
+        (statistics_in_the_first_run_only, 1, "made more passes.*of their own"),
+        (statistics_in_the_resumed_run_only, 1, "trained nothing.*of their own"),
+        (two_loops_over_one_loader, None, r"take turns over it, at \S+test_resume_loops.py:\d+ and"),
+        (two_loops_over_two_loaders, None, "second training loop of an epoch.*between epochs"),
+        (two_loops_over_two_loaders, 5, "before it got there.*between epochs"),
     ],
 )
-def test_a_loop_that_cannot_resume_exactly_gets_one_warning(ranks, loop, resumes_at, words):
+def test_a_loop_that_cannot_resume_exactly_raises(ranks, loop, resumes_at, words):
     def work(_):
-        run, messages = execute(loop)
-        return messages if resumes_at is None else execute(loop, run.checkpoints[resumes_at][1])[1]
+        execute(loop, None if resumes_at is None else first_checkpoints(loop)[resumes_at])
 
-    (message,), *others = ranks.run(work)
-    assert re.search(words, message)
-    assert not any(others)
+    assert re.search(words, ranks.errors(devshim.CheckpointError, work))
+
+
+def new_loader_for_each_epoch(_, path):
+    def make():
+        return devshim.loader(DataLoader(range(8), 2, shuffle=True))
+
+    state = {"batches": make()}
+    devshim.load(path, into=state, missing_ok=True)
+    state["batches"] = make()
+    for _ in trained(state["batches"]):
+        if state["batches"].step == 1:
+            devshim.save(state, path)
+
+
+@on("cpu1 cpu2")
+def test_a_loaded_loader_that_is_replaced_raises(ranks, tmp_path):
+    ranks.run(new_loader_for_each_epoch, tmp_path / "run.pt")
+    assert "Make the loader once" in ranks.errors(
+        devshim.CheckpointError, new_loader_for_each_epoch, tmp_path / "run.pt"
+    )
+
+
+@on("cpu2")
+def test_a_save_that_is_refused_is_written_first_and_loads_without_its_loader(ranks, tmp_path):
+    def work(_):
+        state = {"batches": devshim.loader(DataLoader(range(8), 2)), "work": 7}
+        for _ in range(2):
+            train(state["batches"], steps=2)
+        with pytest.raises(devshim.CheckpointError, match=r"steps=.*No work is lost"):
+            devshim.save(state, tmp_path / "run.pt")
+        with pytest.raises(devshim.CheckpointError, match="leave the loader out"):
+            devshim.load(tmp_path / "run.pt", into=state)
+        return devshim.load(tmp_path / "run.pt", into={"work": 0})
+
+    assert ranks.run(work) == [{"work": 7}] * 2
+
+
+@on("cpu1 cpu2")
+def test_a_validation_loader_that_is_saved_and_left_early_starts_afresh(ranks):
+    def loop(run, a, validation):
+        for _ in run.epochs():
+            for x in a:
+                run.train(x)
+            for step, x in enumerate(validation):
+                run.events.append(str((step, len(devshim.gather(x)))))
+                validation.state_dict()
+                if step == 1:
+                    break
+
+    ranks.run(assert_resumes_exactly, loop, 12)
+
+
+def test_a_timed_save_counts_a_pass_whether_or_not_it_writes(tmp_path):
+    batches = devshim.loader(DataLoader(range(8), 2))
+    for _ in batches:
+        assert not devshim.save({"batches": batches}, tmp_path / "run.pt", every=1e9)
+    for _ in batches:
+        assert not devshim.save({"other": 1}, tmp_path / "other.pt", every=1e9)
+    assert batches.epoch == 1
+
+
+class OwnShuffle:
+    def __init__(self, seed):
+        self.generator = random.Random(seed)
+
+    def __iter__(self):
+        return iter(self.generator.sample(range(40), 40))
+
+
+class OwnStream(OwnShuffle, IterableDataset):
+    pass
+
+
+def hand_rolled(_):
+    class Batches:
+        def __iter__(self):
+            yield from torch.from_numpy(np.random.permutation(40)).split(4)
+
+    return Batches()
+
+
+@on("cpu1 cpu2")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda seed: DataLoader(range(40), 4, sampler=OwnShuffle(seed)),
+        lambda seed: DataLoader(OwnStream(seed), 4),
+        lambda _: DataLoader(range(40), batch_sampler=Ragged(40, 5)),
+        hand_rolled,
+    ],
+    ids=["sampler", "stream", "batch sampler", "no DataLoader"],
+)
+def test_other_generators_resume_too(ranks, make):
+    def work(_):
+        def epochs(seed, saved=None):
+            devshim.seed(seed)
+            batches = devshim.loader(make(seed), shard=True)
+            if saved:
+                batches.load_state_dict(saved)
+            return [(x.tolist(), batches.state_dict()) for _ in range(batches.epoch, 2) for x in trained(batches)]
+
+        unbroken, states = zip(*epochs(0))
+        for step, state in enumerate(states):
+            assert [x for x, _ in epochs(1, state)] == list(unbroken[step + 1 :])
+
+    ranks.run(work)
+
+
+@on("cpu1 cpu2")
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_an_order_that_does_not_repeat_raises(ranks, is_stream):
+    def work(_):
+        def make(seed):
+            class Hidden(IterableDataset):
+                def __iter__(self):
+                    return iter(OwnShuffle(seed))
+
+            data = DataLoader(Hidden(), 4) if is_stream else DataLoader(range(40), 4, sampler=Hidden())
+            return devshim.loader(data, shard=True)
+
+        first, second = make(0), make(1)
+        train(first, steps=3)
+        second.load_state_dict(first.state_dict())
+        train(second)
+
+    assert "Seed every generator" in ranks.errors(devshim.CheckpointError, work)
 
 
 @on("cpu1")
 @pytest.mark.parametrize("loop", [sliced, cycled, zipped_with_itself, two_loops_over_one_loader])
-def test_a_loader_that_is_not_saved_gets_none(ranks, loop):
+def test_a_loader_that_is_not_saved_is_never_refused(ranks, loop):
     def work(_):
         with recorded_warnings() as messages:
             run = Run(None, None, (15, 15))
@@ -261,7 +447,7 @@ def test_a_loader_that_is_not_saved_gets_none(ranks, loop):
 
 
 @on("cpu1")
-def test_two_stages_that_follow_each_other_get_none(ranks):
+def test_two_stages_that_follow_each_other_resume(ranks):
     def stages(run, a, _):
         for _ in range(a.epoch, 1):
             for x in a:

@@ -46,12 +46,20 @@ def test_a_list_is_shared_out_and_its_samples_stay_whole(ranks):
 @on("cpu2")
 def test_it_is_whole_inside_solo_and_waits_for_nobody(ranks):
     def work(rank):
-        if rank == 0:
-            return devshim.split([1, 2, 3])
         with devshim.solo():
-            return devshim.split([1, 2, 3])
+            return devshim.split([1, 2, 3]) if rank == 0 else None
 
-    assert ranks.run(work) == [[1, 2], [1, 2, 3]]
+    assert ranks.run(work) == [[1, 2, 3], None]
+
+
+@on("cpu2 xla2 cuda2")
+def test_batches_that_differ_are_refused(ranks):
+    def work(_):
+        devshim.seed(0)
+        devshim.split(torch.arange(8))
+        devshim.split({"order": devshim.to_device(torch.randperm(8))})
+
+    assert "value['order'] differs" in ranks.errors(devshim.MismatchError, work)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 FILE_VARIABLE = "DEVSHIM_OUTCOMES_FILE"
 # A machine without a network may lack these. The tests that need one say nothing about its accelerator.
-_MISSING_PACKAGE = re.compile(r"No module named \W*(libcst|nbformat|nbclient|sklearn)\b")
+_MISSING_PACKAGE = re.compile(r"No module named \W*(nbformat|nbclient|sklearn)\b")
 # The folders with the most to say come first, in case time runs out.
 _ORDER = ("tests/distributed", "tests/unit", "tests/integration")
 

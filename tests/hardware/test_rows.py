@@ -30,13 +30,13 @@ def test_a_run_that_dies_is_counted_and_a_missing_package_is_no_failure(tmp_path
         pytestmark = pytest.mark.cuda
 
         def test_passes(): pass
-        def test_lacks_a_package(): raise ModuleNotFoundError("No module named 'libcst'")
+        def test_lacks_a_package(): raise ModuleNotFoundError("No module named 'nbformat'")
         @pytest.mark.cuda(gpus=2)
         def test_fails(): assert False
         def test_dies(): os._exit(1)
     """
     (tmp_path / "test_a.py").write_text(textwrap.dedent(text))
-    (tmp_path / "test_b.py").write_text("raise ModuleNotFoundError('No module named libcst')")
+    (tmp_path / "test_b.py").write_text("raise ModuleNotFoundError('No module named nbformat')")
     variables = {
         recorder.FILE_VARIABLE: str(tmp_path / "outcomes"),
         "PYTHONPATH": str(Path(__file__).parents[1]),

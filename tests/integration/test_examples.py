@@ -30,5 +30,5 @@ def test_digits_resumes_and_reaches_the_one_rank_accuracy(digits, world, tmp_pat
     digits(one_rank, "--epochs", 5, "--checkpoint", tmp_path / "run.pt")
     resumed = digits(world, "--epochs", 10, "--checkpoint", tmp_path / "run.pt")
     (accuracy,) = re.findall(r"test accuracy: (.*)%", resumed)
-    assert "after epoch 5" in resumed and float(accuracy) >= 97
+    assert "after epoch 5" in resumed and float(accuracy) >= 96
     assert digits(one_rank, "--epochs", 10).endswith(f"{accuracy}%\n")

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import devshim
 
+from support.loaders import trained
 from support.worlds import free_port, on, python, script, torchrun
 
 LIBRARY = """
@@ -19,8 +20,8 @@ import torch, devshim
 def library(rank, path="saved.pt"):
     value = devshim.to_device(torch.full((300_000,), rank + 1.0))
     answer = devshim.reduce(value)[-1].item(), devshim.gather(value[:1]).tolist(), devshim.rank()
-    devshim.save(answer, path)
-    assert answer == (1.5, [1, 2], rank) and devshim.load(path) == (1.5, [1, 2], 0), answer
+    devshim.save(answer[:2], path)
+    assert answer == (1.5, [1, 2], rank) and devshim.load(path) == (1.5, [1, 2]), answer
 """
 HOSTS = {
     "a group made before": """
@@ -250,12 +251,16 @@ def test_torchdatas_stateful_loader(ranks):
             return devshim.loader(StatefulDataLoader(range(21), 4, shuffle=True), shard=shard)
 
         def read(batches, stop=99):
-            return [n for _, batch in zip(range(stop), batches) for n in devshim.gather(batch).tolist()]
+            return [n for _, batch in zip(range(stop), trained(batches)) for n in devshim.gather(batch).tolist()]
 
-        unbroken, broken, resumed = build(), build(), build()
+        unbroken = build()
+        expected = read(unbroken) + read(unbroken)
+        broken = build()
         seen = read(broken) + read(broken, 2)
-        resumed.load_state_dict(broken.state_dict())
-        return read(unbroken) + read(unbroken), seen + read(resumed)
+        saved = broken.state_dict()
+        resumed = build()
+        resumed.load_state_dict(saved)
+        return expected, seen + read(resumed)
 
     assert "shard=True" in ranks.errors(ValueError, work, None)
     unbroken, resumed = ranks.run(work, True)[0]

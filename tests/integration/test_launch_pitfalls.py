@@ -48,7 +48,7 @@ def test_tensors_of_newer_dtypes_travel():
 def test_a_share_of_one_sample_in_batch_normalisation_names_the_cures():
     def work(_):
         model = devshim.replicate(nn.BatchNorm1d(2), sync_batchnorm=False)
-        for x in devshim.loader(DataLoader(torch.randn(67, 2), 32)):
+        for x in devshim.loader(DataLoader(torch.ones(67, 2), 32)):
             model(x)
 
     with pytest.raises(ValueError, match=r"(?s)^Expected more than 1.*split over the ranks.*sync_batchnorm.*drop_last"):

@@ -1,5 +1,6 @@
 """Datasets, samplers and helpers for the loader's tests."""
 
+import itertools
 import random
 
 import numpy as np
@@ -64,6 +65,18 @@ def build(kind, length, batch_size, drop_last=False, per_rank=False, workers=0):
 
 def read(batches):
     return [batch.tolist() for batch in batches]
+
+
+def trained(batches):
+    """Yields the batches, and takes an optimizer's step on each, so that the pass counts."""
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    for batch in batches:
+        optimizer.step()
+        yield batch
+
+
+def train(batches, steps=None):
+    return read(itertools.islice(trained(batches), steps))
 
 
 def joined(by_rank):

@@ -383,3 +383,13 @@ def test_the_files_contents_are_freed_when_load_returns(path, monkeypatch):
 def test_a_generator_is_refused_with_the_way_to_store_it(tmp_path, generator, cure):
     with pytest.raises(devshim.CheckpointError, match=cure):
         devshim.save({"rng": generator}, tmp_path / "x.pt")
+
+
+def test_a_long_list_of_numbers_is_stored_whole_and_as_it_was_at_the_call(tmp_path):
+    losses = [step / 7 for step in range(500)] + [3, True]
+    expected = list(losses)
+    devshim.save({"losses": losses}, tmp_path / "x.pt", wait=False)
+    losses.append(0.0)
+    assert devshim.load(tmp_path / "x.pt", into={"losses": [0.5]}) == {"losses": expected}
+    with pytest.raises(devshim.CheckpointError, match=r"\[500\] is an integer of more than"):
+        devshim.save([0] * 500 + [2**3000], tmp_path / "x.pt")

@@ -1,5 +1,7 @@
 import itertools
+import json
 import multiprocessing
+import pickle
 import threading
 
 import numpy as np
@@ -9,8 +11,10 @@ from torch.utils import data as td
 from torch.utils.data import DataLoader
 
 import devshim
+from devshim._runtime import current_context
+from devshim._runtime.training_calls import Training
 
-from support.loaders import Stream, build, read, samples
+from support.loaders import Stream, build, flat, read, samples, train, trained
 
 
 def test_wrapping_again_gives_a_new_order_until_seeded_again():
@@ -31,7 +35,7 @@ def test_a_last_batch_resumes_as_an_empty_pass(capsys):
     resumed.load_state_dict(states[-1])
     assert (resumed.epoch, read(resumed), resumed.epoch) == (0, [], 1)
     assert capsys.readouterr().err.count("so this pass is empty") == 1
-    assert read(resumed) == read(batches) != first
+    assert train(resumed) == train(batches) != first
 
 
 @pytest.mark.parametrize("dataset", [range(100), Stream(100)])
@@ -49,22 +53,24 @@ def test_leaving_early_leaves_no_worker_or_thread(dataset, persistent):
 
 
 def test_repeated_peeks_differ_and_are_no_epoch():
-    batches, untouched = build("shuffled", 40, 8), build("shuffled", 40, 8)
+    batches = build("shuffled", 40, 8)
     assert len({tuple(next(iter(batches)).tolist()) for _ in range(3)}) == 3
-    assert batches.epoch == 0
-    assert read(batches) == read(untouched)
+    assert (batches.epoch, batches.step) == (0, 0)
 
 
-def test_a_pass_is_complete_once_it_has_given_its_last_batch():
+def test_a_pass_is_over_once_it_is_dropped_after_its_last_batch():
     batches = build("sequential", 8, 4)
-    iterator = iter(batches)
-    assert [(next(iterator)[0], batches.step, batches.epoch) for _ in range(2)] == [(0, 0, 0), (4, 1, 1)]
+    iterator = trained(batches)
+    assert [(next(iterator)[0], batches.step, batches.epoch) for _ in range(2)] == [(0, 0, 0), (4, 1, 0)]
+    del iterator
+    assert batches.epoch == 1
 
 
 @pytest.mark.parametrize("data", [DataLoader(range(5), 2), DataLoader(Stream(5), 2), torch.arange(5).split(2)])
 def test_steps_on_any_data(data):
     batches = devshim.loader(data, steps=2)
-    assert [read(batches) for _ in range(3)] == [[[0, 1], [2, 3]], [[4], [0, 1]], [[2, 3], [4]]]
+    assert read(batches) == read(batches) == [[0, 1], [2, 3]]
+    assert [train(batches) for _ in range(3)] == [[[0, 1], [2, 3]], [[4], [0, 1]], [[2, 3], [4]]]
     assert (len(batches), batches.epoch) == (2, 3)
 
 
@@ -94,8 +100,8 @@ def test_a_pass_that_another_thread_starts_does_not_change_the_order():
             other_thread.join(0.2)
             yield from torch.randperm(20).tolist()
 
-        generator = torch.Generator().manual_seed(0)
-        indices = samples(devshim.loader(DataLoader(range(20), 20, sampler=sampler(), generator=generator)))
+        torch.manual_seed(0)
+        indices = samples(devshim.loader(DataLoader(range(20), 20, sampler=sampler())))
         other_thread.join()
         return indices
 
@@ -139,7 +145,107 @@ def test_a_look_at_the_first_batch_does_not_upset_resuming_with_set_epoch():
     next(iter(first))
     for epoch, steps in ((0, None), (1, 1)):
         first.sampler.set_epoch(epoch)
-        seen = samples(itertools.islice(first, steps))
+        seen = flat(train(first, steps))
     second.load_state_dict(first.state_dict())
     second.sampler.set_epoch(1)
-    assert sorted(seen + samples(second)) == list(range(12))
+    assert sorted(seen + flat(train(second))) == list(range(12))
+
+
+class Recording(td.Sampler):
+    def __init__(self):
+        self.epoch = 0
+        self.calls = []
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+        self.calls.append(epoch)
+
+    def __iter__(self):
+        return iter([self.epoch] * 2)
+
+
+@pytest.mark.parametrize("steps", [None, 2])
+def test_a_set_epoch_that_repeats_a_number_stands(steps):
+    sampler = Recording()
+    batches = devshim.loader(DataLoader(range(9), 1, sampler=sampler), steps=steps)
+    seen = []
+    for epoch in (0, 0, 0, 1, 1):
+        sampler.set_epoch(epoch)
+        seen.append(train(batches)[0][0])
+    assert seen == sampler.calls == [0, 0, 0, 1, 1]
+    assert pickle.loads(pickle.dumps(sampler)).set_epoch.__func__ is Recording.set_epoch
+    del batches
+    assert "set_epoch" not in vars(sampler)
+
+
+@pytest.mark.parametrize("wraps_anew", [False, True])
+def test_otherwise_set_epoch_gets_the_number_of_the_training_pass(wraps_anew):
+    data = DataLoader(range(9), 1, sampler=Recording())
+    batches = devshim.loader(data)
+    seen = []
+    for _ in range(3):
+        batches = devshim.loader(data) if wraps_anew else batches
+        read(batches)
+        seen.append(train(batches)[0][0])
+    assert seen == [0, 1, 2]
+
+
+def by_hand(weight):
+    with torch.no_grad():
+        weight -= weight.grad
+
+
+def through_data(weight):
+    weight.data -= weight.grad
+
+
+@pytest.mark.parametrize(("update", "epochs"), [(by_hand, 2), (through_data, 2), (lambda _: None, 0)])
+def test_a_pass_counts_if_it_updates_the_weights_by_hand(update, epochs):
+    with devshim.solo():
+        current_context().states.pop(Training, None)  # As in a new process.
+        model = devshim.replicate(torch.nn.Linear(1, 1))
+        batches = devshim.loader(DataLoader(torch.ones(4, 1), 2))
+        for _ in range(2):
+            for x in batches:
+                model(x).sum().backward()
+                for weight in model.parameters():
+                    update(weight)
+                    weight.grad = None
+        assert batches.epoch == epochs
+
+
+class Rare(td.Dataset):
+    """Only one sample is augmented, long after the dataset has seemed to draw nothing."""
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return float(np.random.randn()) if index == 9 else 0.0
+
+
+def test_a_late_draw_is_the_samples_own_too():
+    def run(batch_size):
+        devshim.seed(0)
+        np.random.randn()  # This leaves a spare normal number, which the dataset must not take.
+        return samples(devshim.loader(DataLoader(Rare(), batch_size))), np.random.randn()
+
+    assert run(1) == run(4) == run(12)
+    assert run(1)[1] == np.random.RandomState(0).randn(2)[1] != run(1)[0][9] != 0
+
+
+def test_a_worker_finds_the_users_own_dataset():
+    def start(_):
+        td.get_worker_info().dataset[0] = 7
+
+    assert samples(devshim.loader(DataLoader([0, 1], num_workers=1, worker_init_fn=start))) == [7, 1]
+
+
+def test_the_state_is_small_and_plain():
+    batches = devshim.loader(DataLoader(range(100_000), 10, shuffle=True))
+    for _ in itertools.islice(trained(batches), 500):
+        pass
+    text = json.dumps(batches.state_dict())
+    assert len(text) < 25_000
+    batches.load_state_dict(json.loads(text))
+    assert len(train(batches)) == 9_500

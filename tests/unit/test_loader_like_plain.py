@@ -1,9 +1,12 @@
 """On one rank, a random sequence of things that people do to a DataLoader goes as with the plain DataLoader.
 
+That includes every shuffle, and the numbers that the loop draws between batches.
+
 For a longer search, run this file with `--hypothesis-profile=deep`.
 """
 
 import itertools
+import random
 import warnings
 
 import torch
@@ -63,6 +66,27 @@ class Pairs:
             yield batch
 
 
+class DrawsAtOnce:
+    """A batch sampler that shuffles when `iter` is called, and not when it is first asked."""
+
+    def __iter__(self):
+        return iter(torch.randperm(6).view(3, 2).tolist())
+
+
+class DrawsEach(Steered):
+    def __iter__(self):
+        return (random.randrange(len(self)) * int(torch.rand(()) < 0.9) for _ in range(len(self)))
+
+
+class OwnIter(DataLoader):
+    def __iter__(self):
+        return map(torch.neg, super().__iter__())
+
+
+def seeded():
+    return torch.Generator().manual_seed(0)
+
+
 class WithCollate(DataLoader):
     def __init__(self, dataset):
         super().__init__(dataset, 3, collate_fn=torch.tensor)
@@ -75,6 +99,15 @@ KINDS = {
     "no batches": lambda table, sampler: DataLoader(table, None),
     "subclass": lambda table, sampler: WithCollate(table),
     "stream": lambda table, sampler: DataLoader(Lines(table), 3),
+    "shuffled": lambda table, sampler: DataLoader(table, 3, shuffle=True),
+    "generator": lambda table, sampler: DataLoader(table, 3, shuffle=True, generator=seeded()),
+    "drop_last": lambda table, sampler: DataLoader(table, 2, shuffle=True, generator=seeded(), drop_last=True),
+    "replacement": lambda table, sampler: DataLoader(table, 9, sampler=td.RandomSampler(table, True, 70, seeded())),
+    "weighted": lambda table, sampler: DataLoader(table, 3, sampler=td.WeightedRandomSampler([1] * len(table), 7)),
+    "draws at once": lambda table, sampler: DataLoader(table, batch_sampler=DrawsAtOnce()),
+    "draws each": lambda table, sampler: DataLoader(table, 3, sampler=DrawsEach(table)),
+    "own __iter__": lambda table, sampler: OwnIter(table, 3, shuffle=True),
+    "shuffled, no batches": lambda table, sampler: DataLoader(table, None, shuffle=True),
 }
 
 
@@ -85,12 +118,12 @@ class User:
         self.table = Table(length)
         self.sampler = Steered(self.table)
         self.batches = wrap(KINDS[kind](self.table, self.sampler))
-        self.other = wrap(DataLoader(range(7), 2))
+        self.other = wrap(DataLoader(range(7), 2, shuffle=True, generator=self.batches.generator))
         self.iterators = {}
         self.optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
 
     def train(self, _):
-        return [(batch, self.optimizer.step()) for batch in self.batches]
+        return [(batch, self.optimizer.step(), torch.rand(()), random.random()) for batch in self.batches]
 
     def evaluate(self, _):
         with torch.no_grad():
@@ -168,16 +201,18 @@ def attempt(function, argument):
         return type(error)
 
 
-@given(st.sampled_from(list(KINDS)), st.integers(0, 9), action_lists)
-@settings(max_examples=4 * settings.default.max_examples)
+@given(st.sampled_from(list(KINDS)), st.integers(1, 9), action_lists)
+@settings(max_examples=8 * settings.default.max_examples)
 @example("in order", 9, [("break_a_sample", 4), ("skip_errors", 0), ("train", 0)])
 @example("in order", 9, [("train", 0), ("change_collate_fn", 1), ("change_batch_size", 3), ("train", 0)])
 @example("in order", 0, [("train", 0), ("length", 0)])
 @example("sampler", 9, [("steer", 1)])
 def test_whatever_works_with_a_data_loader(kind, length, actions):
-    plain = User(kind, length, wrap=lambda data: data)
+    def run(wrap):
+        devshim.seed(0)
+        user = User(kind, length, wrap)
+        return [(action, attempt(getattr(user, action), n), torch.rand(()).item()) for action, n in actions]
+
     with warnings.catch_warnings():
         warnings.simplefilter("error", devshim.DevshimWarning)
-        wrapped = User(kind, length, wrap=devshim.loader)
-        for action, n in actions:
-            assert attempt(getattr(wrapped, action), n) == attempt(getattr(plain, action), n), action
+        assert run(devshim.loader) == run(lambda data: data)

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import devshim
 from devshim._data.padding import Padding
 
 Pair = collections.namedtuple("Pair", "x y")
@@ -89,3 +90,12 @@ def test_bad_settings_are_refused_at_once(arguments, error, words):
 def test_fills_that_do_not_fit_the_batch_are_refused(fills, batch, words):
     with pytest.raises((ValueError, TypeError), match=words):
         Padding(fills)(batch)
+
+
+def test_pad_left_keeps_each_prompts_end_at_the_end():
+    batch = {"ids": torch.tensor([[0, 5, 6], [7, 8, 9]]), "mask": torch.tensor([[0, 1, 1], [1, 1, 1]])}
+    (padded,) = devshim.loader([batch], pad={"ids": 0, "mask": 0}, buckets=[5], pad_left=True)
+    assert padded["ids"].tolist() == [[0, 0, 0, 5, 6], [0, 0, 7, 8, 9]]
+    assert padded["mask"].tolist() == [[0, 0, 0, 1, 1], [0, 0, 1, 1, 1]]
+    with pytest.raises(ValueError, match="pad_left= needs pad="):
+        devshim.loader([batch], pad_left=True)

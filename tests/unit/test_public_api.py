@@ -58,5 +58,5 @@ def public_names():
 
 
 def test_the_public_names_and_signatures_are_the_recorded_ones():
-    """Programs rely on each line of the record. One may gain a keyword, and none may go."""
+    """Programs rely on each line of the record, so a change to one needs its upgrade step in the changelog."""
     assert public_names() == Path(__file__).with_name("public_api.txt").read_text().splitlines()

@@ -8,13 +8,13 @@ from ..._utils.errors import DevshimError
 ALL_RANKS = -1
 # The name of the call that a rank is in once its work is over. It waits there without a time limit.
 FINISHED = "finished"
+START_OF_PASS = "the start of a loader's pass"
 # How these lines of `Call.details` begin. A mismatch in one of them has a hint of its own.
 FROM_THREAD = "called from a thread"
 FROM_SIGNAL_HANDLER = "called from a signal handler"
 AFTER_FAILED_BACKWARD = "after a backward() that raised an exception"
 LEFT_OUT = "after leaving out"
 FOR_BATCH = "the gradients of"
-PEEKING = "peeking, or inside another pass"
 
 
 class Call(NamedTuple):

@@ -12,7 +12,7 @@ from .messages import (
     FROM_SIGNAL_HANDLER,
     FROM_THREAD,
     LEFT_OUT,
-    PEEKING,
+    START_OF_PASS,
     Call,
     Request,
 )
@@ -41,10 +41,6 @@ _HINTS_BY_DETAIL = {
     FOR_BATCH: (
         "A rank skipped a step that the others took. Don't `continue` on one rank: call backward(loss, weight=0) "
         "there, which adds nothing even if the loss is NaN, and step the optimizer as usual."
-    ),
-    PEEKING: (
-        "The ranks share out a loader's batches together, even for a look at one. Do it on every rank, or put it in "
-        "`with devshim.solo():`."
     ),
 }
 
@@ -125,6 +121,11 @@ def _hint_for_different_calls(call_names: set[str]) -> str:
             "Call save() on every rank, not under `if devshim.is_main():`. Only rank 0 writes. "
             "If a metric decides whether to save, pass it through devshim.reduce() first, so that all ranks agree. "
             "To save from one rank alone, put the call in `with devshim.solo():`."
+        )
+    if call_names & {START_OF_PASS, "split()"}:
+        return (
+            "The ranks share out batches together, even for a look at one. Do it on every rank, or put it in "
+            "`with devshim.solo():`. If a loop ended early on some ranks, their data is uneven."
         )
     skipped_step = " If a rank skipped a step, pass weight=0 there instead."
     return (

@@ -141,7 +141,6 @@ class Observed(NamedTuple):
 DROPOUT = "dropout"
 BATCH_NORM = "batch normalisation"
 AUTOCAST = "autocast"
-AUGMENTATION = "random draws in a dataset"
 OWN_GENERATOR = "a dataset with a random generator of its own"
 HIDDEN_DRAWS = "random draws in TorchScript"
 BACKWARD = "a backward pass"

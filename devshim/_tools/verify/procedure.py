@@ -41,7 +41,6 @@ _MIN_SECONDS_WITH_COMPILING = 300.0
 _NOTES = {
     events.DROPOUT: "Dropout was turned off in the runs that were compared with one rank.",
     events.AUTOCAST: "Autocast was turned off in the runs that were compared with one rank.",
-    events.AUGMENTATION: "Each sample got the same random augmentation in the runs that were compared with one rank.",
     events.BATCH_NORM: (
         "Batch normalisation used the whole batch's statistics in the runs that were compared with one rank. In your "
         "own runs it uses each rank's share, since it has sync_batchnorm=False or is not replicated."

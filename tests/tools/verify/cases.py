@@ -62,7 +62,7 @@ FAULTY = {
     "forgot the model": ((programs.resumable, "model"), "forgot the model"),
     "forgot the optimizer": ((programs.resumable, "optimizer"), "forgot the optimizer"),
     "forgot the scheduler": ((programs.resumable, "scheduler"), "StepLR.*forgot the scheduler"),
-    "forgot the loader": ((programs.resumable, "loader"), "repeated.*forgot the loader"),
+    "forgot the loader": ((programs.resumable, "loader"), "forgot the loader"),
     "forgot the generators": ((programs.resumable, "generators"), "forgot the random generators"),
     "forgot the average": ((programs.diffusion, "average"), "AveragedModel.*forgot that model"),
     "repeated epochs": ((programs.resumable, "repeated epochs"), "steps are repeated"),

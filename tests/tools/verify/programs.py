@@ -279,7 +279,7 @@ def resumable(rank, fault=None):
     for _ in range(0 if fault == "repeated epochs" else batches.epoch, 3):
         for x, y in batches:
             optimizer.zero_grad()
-            devshim.backward(F.cross_entropy(model(x), y))
+            devshim.backward(F.cross_entropy(model(x + random.random()), y))
             optimizer.step()
             devshim.save(state, "run.pt", every=600)
         scheduler.step()

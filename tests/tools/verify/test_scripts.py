@@ -152,10 +152,10 @@ def test_a_file_that_the_script_needs_is_not_hidden(verify, tmp_path):
     assert "can't start without data.pt" in report
 
 
-def test_data_from_each_ranks_own_generator_is_traced_to_its_line(verify):
+def test_data_from_each_ranks_own_generator_is_a_finding(verify):
     exit_code, report, _ = verify('train(devshim.rank(), torch.randn(40, 4), "run.pt")', "--nprocs", "2")
     assert exit_code == 1
-    assert re.search(r"1 finding\n.*samples .* randn\(\) at train.py:26 gives each other data", report, re.DOTALL)
+    assert re.search(r"1 finding\n.*train.py:17.*The ranks hold different data", report, re.DOTALL)
 
 
 def test_gradients_that_are_all_zero_are_listed_as_not_compared(verify):

@@ -16,7 +16,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from ...._data.same_data import checksum_fields
+from ...._data.same_data import summarize
 from ...._runtime.hooks import TOOL_HOOKS, GivenBatch
 from ...._utils import compat, pytree
 from ...._utils.arrays import get_numpy
@@ -24,7 +24,6 @@ from ...._utils.frames import is_devshim_file, user_line
 from ...._utils.log import log_and_ignore
 from ...._utils.rng import ForkedRNG, derive_seed
 from ..events import (
-    AUGMENTATION,
     CUT_PASS,
     DISTRIBUTED_SAMPLER,
     LOADER,
@@ -50,16 +49,14 @@ class DataWatcher:
         self._on_batch = on_batch
         self._enlarged: weakref.WeakSet[Any] = weakref.WeakSet()
         self._rng = ForkedRNG()
-        self._reads_whole_batches: dict[int, bool] = {}  # By the dataset's id.
-        self._datasets: list[Any] = []  # This keeps their ids from being used again.
+        self._steers_data = self._plan.seeds_each_sample and not journal.is_natural
 
     def install(self) -> None:
         TOOL_HOOKS.max_steps_per_pass = self._plan.steps_per_pass
         TOOL_HOOKS.min_batch_size = 1 if self._journal.is_natural else self._plan.min_batch_size
         TOOL_HOOKS.on_batch = self._record_batch
         TOOL_HOOKS.on_loader = self._adapt_data_loader
-        if self._plan.seeds_each_sample and not self._journal.is_natural:
-            TOOL_HOOKS.read_samples = self._read_samples
+        if self._steers_data:
             _seed_new_numpy_generators()
         plain_iter = DataLoader.__iter__
 
@@ -100,14 +97,15 @@ class DataWatcher:
             return
         if per_rank or _has_distributed_sampler(data):
             self._enlarge_batches(data)
-        if TOOL_HOOKS.read_samples and not isinstance(data.dataset, IterableDataset):
+        if self._steers_data and not isinstance(data.dataset, IterableDataset):
             vars(data).update(num_workers=0, prefetch_factor=None, persistent_workers=False, timeout=0)
+            self._inspect(data.dataset)
 
     def _fingerprint(self, dataset: Any) -> int | None:
         with log_and_ignore("read a few samples, whose errors the loop will meet itself", Exception):
             size = len(dataset)
             with self._draws.paused(), self._rng.reseeded(0):
-                return derive_seed(size, checksum_fields([dataset[index] for index in (0, size // 2, size - 1)]))
+                return derive_seed(size, summarize([dataset[index] for index in (0, size // 2, size - 1)]))
         return None
 
     def _enlarge_batches(self, data_loader: Any) -> None:
@@ -115,39 +113,15 @@ class DataWatcher:
             self._enlarged.add(data_loader)
             data_loader.batch_sampler.batch_size *= self._plan.own_batch_factor
 
-    def _read_samples(self, dataset: Any, indices: list[Any]) -> Any:
-        """Read each sample under a seed of its own, so that its augmentation doesn't depend on its neighbours."""
-        with self._draws.paused():
-            if id(dataset) not in self._reads_whole_batches:
-                self._inspect(dataset, indices[0])
-            if self._reads_whole_batches[id(dataset)]:
-                return dataset.__getitems__(indices)
-            return [self._read_sample(dataset, index) for index in indices]
-
-    def _read_sample(self, dataset: Any, index: Any) -> Any:
-        key = index.tolist() if hasattr(index, "tolist") else index
-        with self._rng.reseeded(derive_seed(self._journal.step, key)):
-            return dataset.__getitems__([index])[0] if getattr(dataset, "__getitems__", None) else dataset[index]
-
-    def _inspect(self, dataset: Any, index: Any) -> None:
-        """Find out whether the dataset draws random numbers, and whether it collates its samples itself."""
-        self._datasets.append(dataset)
-        has_batched_read = bool(getattr(dataset, "__getitems__", None))
+    def _inspect(self, dataset: Any) -> None:
+        """Find out whether the dataset draws from a generator of its own."""
         reads = []
-        for _ in range(_READS_TO_INSPECT):
-            with self._rng.reseeded(0):
-                states_before = _generator_states()
-                reads.append(dataset.__getitems__([index]) if has_batched_read else [dataset[index]])
-                if _generator_states() != states_before:
-                    self._journal.observe(AUGMENTATION)
-        self._reads_whole_batches[id(dataset)] = not (isinstance(reads[0], list) and len(reads[0]) == 1)
-        if any(checksum_fields(read) != checksum_fields(reads[0]) for read in reads):
+        with log_and_ignore("read a sample, whose error the loop will meet itself", Exception), self._draws.paused():
+            for _ in range(_READS_TO_INSPECT):
+                with self._rng.reseeded(0):
+                    reads.append(summarize(dataset[0]))
+        if any(read != reads[0] for read in reads):
             self._journal.observe(OWN_GENERATOR)
-
-
-def _generator_states() -> object:
-    numpy = get_numpy()
-    return random.getstate(), torch.get_rng_state().tolist(), numpy and numpy.random.get_state()[2]
 
 
 def _reads_whole_dataset(data: Any) -> bool:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...._data import indexed
+from ...._data import fetch
 from ...._runtime import current_context
 from ...._utils import compat, pytree
 from ...._utils.arrays import get_numpy
@@ -41,7 +41,8 @@ _NUMPY_DRAWS = frozenset(
 PERMUTATIONS = ("randperm", "permutation")
 _MAX_BYTES_RECORDED = 1 << 30
 _WATCH_FOLDER = os.path.dirname(__file__)
-_COLLATING_FILE = indexed.__file__
+_COLLATING_FILE = fetch.__file__
+_READING_CODE = fetch.Fetcher.get_samples.__code__
 _DATA_FOLDER = os.path.dirname(_COLLATING_FILE)
 
 
@@ -134,7 +135,10 @@ class DrawSteering:
         """What devshim itself draws, or has a sampler draw, is the same in every run already."""
         if self._is_paused or not self._journal.is_recording:
             return True
-        filenames = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
+        codes = [frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe())]
+        if _READING_CODE in codes:
+            return True
+        filenames = [code.co_filename for code in codes]
         callers = [
             name for name in filenames if is_user_file(name) or (is_devshim_file(name) and _WATCH_FOLDER not in name)
         ]
