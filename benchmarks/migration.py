@@ -1,5 +1,6 @@
-"""`devshim migrate --write` on a folder of ordinary training scripts, against LibCST's own pass over them."""
+"""`devshim migrate --write` on a folder of ordinary training scripts, against LibCST parsing and printing them."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -56,21 +57,27 @@ SCRIPT = HEADER + "".join(EXPERIMENT.format(n=n) for n in range(4))
 
 
 def migration():
+    """The machine may be shared, so both sides are measured in CPU time. Ours includes starting Python and torch."""
     import libcst
 
     with tempfile.TemporaryDirectory() as folder:
         for number in range(FILES):
             Path(folder, f"train_{number}.py").write_text(SCRIPT)
-        start = time.perf_counter()
+        start = cpu_time_of_children()
         subprocess.run([sys.executable, "-m", "devshim", "migrate", "--write", folder], capture_output=True, check=True)
-        seconds = time.perf_counter() - start
+        seconds = cpu_time_of_children() - start
         assert all("devshim.backward" in path.read_text() for path in Path(folder).iterdir())
-    start = time.perf_counter()
-    for _ in range(FILES // 10):
-        libcst.parse_module(SCRIPT).visit(libcst.CSTTransformer()).code  # noqa: B018
-    baseline = (time.perf_counter() - start) * 10
+    start = time.process_time()
+    for _ in range(FILES):
+        assert libcst.parse_module(SCRIPT).code == SCRIPT
+    baseline = time.process_time() - start
     print(
-        f"| migrating {FILES} scripts of {SCRIPT.count(chr(10))} lines | LibCST with no edits, {duration(baseline)} | "
-        f"60 s | devshim {seconds / baseline:.2f}x, {duration(seconds)} |",
+        f"| migrating {FILES} scripts of {SCRIPT.count(chr(10))} lines | LibCST's parse and print, "
+        f"{duration(baseline)} | 1.3x | devshim {seconds / baseline:.2f}x, {duration(seconds)} |",
         flush=True,
     )
+
+
+def cpu_time_of_children():
+    times = os.times()
+    return times.children_user + times.children_system

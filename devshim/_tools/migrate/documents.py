@@ -1,10 +1,10 @@
 """What porting one file gives, and the parsing that scripts and notebooks share."""
 
-import ast
 import dataclasses
 import difflib
 import io
-import warnings
+
+from .tree import parse
 
 MAX_CODE_BYTES = 1_000_000
 
@@ -30,11 +30,8 @@ def check_size(size: int, limit: int, what: str) -> None:
 
 
 def find_syntax_error(code: str | bytes) -> SyntaxError | None:
-    """Ask Python's own parser, which says where an error is, and refuses nesting that would crash LibCST's."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Such as an invalid escape in a string, which is not ours to report.
-            ast.parse(code)
+        parse(code)
     except SyntaxError as error:
         return error
     except (ValueError, MemoryError) as error:  # A null byte before Python 3.12, or the parser's stack is full.

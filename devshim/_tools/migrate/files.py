@@ -1,16 +1,9 @@
 """Finds the files under the given paths, and ports each of them on its own."""
 
-import concurrent.futures
-import contextlib
 import dataclasses
-import functools
-import gc
-import multiprocessing
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-
-import libcst as cst
 
 from ..._checkpoint.atomic_write import atomic_write
 from .documents import MAX_CODE_BYTES, FileProblem, Ported, check_size
@@ -20,11 +13,11 @@ from .script import port_script
 MAX_NOTEBOOK_BYTES = 100_000_000  # With its outputs.
 _SKIPPED_FOLDERS = ("__pycache__", "node_modules", "site-packages")
 _MARKS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
-_FILES_FOR_EACH_PROCESS = 100  # A new process takes as long to start as some dozens of files take to port.
 
 
 @dataclasses.dataclass
 class Outcome:
+    path: Path
     diff: str = ""
     notes: list[str] = dataclasses.field(default_factory=list)
     error: str | None = None
@@ -32,17 +25,9 @@ class Outcome:
 
 def migrate(paths: Sequence[Path], *, write: bool) -> Iterator[Outcome]:
     """Port every script and notebook under `paths`, and yield the outcomes in order."""
-    files = list({os.path.realpath(file): file for path in paths for file in _find_files(path)}.values())
-    work = functools.partial(_migrate_file, write=write)
-    processes = min(os.cpu_count() or 1, len(files) // _FILES_FOR_EACH_PROCESS)
-    if processes < 2:
-        yield from map(work, files)
-        return
-    pool = concurrent.futures.ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
-    try:
-        yield from pool.map(work, files, chunksize=8)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    files = {os.path.realpath(file): file for path in paths for file in _find_files(path)}
+    for file in files.values():
+        yield _migrate_file(file, write=write)
 
 
 def _find_files(path: Path) -> Iterator[Path]:
@@ -66,35 +51,20 @@ def _holds_users_code(folder: Path) -> bool:
 
 def _migrate_file(path: Path, *, write: bool) -> Outcome:
     try:
-        with _garbage_collector_paused():
-            ported = _port_file(path, write)
+        ported = _port_file(path, write)
         if write and ported.content is not None:
             with atomic_write(path.resolve()) as file:
                 file.write(ported.content)
                 file.flush()
-        return Outcome(ported.diff, ported.notes)
+        return Outcome(path, ported.diff, ported.notes)
     except FileProblem as problem:
-        return Outcome(error=f"{path}:{problem.line}: left alone: {problem}")
-    except cst.ParserSyntaxError as error:
-        return Outcome(error=f"{path}:{error.editor_line}: left alone: LibCST can't parse it: {error.message}")
+        return Outcome(path, error=f"{path}:{problem.line}: left alone: {problem}")
     except RecursionError:
-        return Outcome(error=f"{path}:1: left alone: it is nested too deeply. Port it by hand.")
+        return Outcome(path, error=f"{path}:1: left alone: it is nested too deeply. Port it by hand.")
     except OSError as error:
-        return Outcome(error=f"{path}:1: left alone: {error.strerror}.")
+        return Outcome(path, error=f"{path}:1: left alone: {error.strerror}.")
     except Exception as error:  # One odd file must not stop the others.
-        return Outcome(error=f"{path}:1: left alone: devshim failed on it, which is a bug: {error!r}")
-
-
-@contextlib.contextmanager
-def _garbage_collector_paused() -> Iterator[None]:
-    """A tree's many small nodes would start collections again and again, and each looks at all that torch holds."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+        return Outcome(path, error=f"{path}:1: left alone: devshim failed on it, which is a bug: {error!r}")
 
 
 def _port_file(path: Path, write: bool) -> Ported:

@@ -8,10 +8,8 @@ import itertools
 import re
 from typing import Any
 
-import libcst as cst
 import nbformat
 
-from . import messages
 from .documents import MAX_CODE_BYTES, FileProblem, Ported, check_size, find_syntax_error, unified_diff
 from .port import port
 
@@ -39,16 +37,14 @@ def port_notebook(content: bytes, name: str, *, new_line_numbers: bool) -> Porte
         if cell.cell_type == "code" and (magic is None or magic[1] in _CELL_MAGICS_AROUND_PYTHON):
             cells[number] = cell
         elif cell.cell_type == "code" and magic and magic[1] in ("writefile", "file", "python", "python3"):
-            notes.append(f"{name}:1: cell {number}: {messages.WRITTEN_CELL.format(name=magic[1])}")
+            advice = "Save its code as a script, and run `devshim migrate` on that."
+            notes.append(f"{name}:1: cell {number}: this %%{magic[1]} cell was left. {advice}")
     check_size(sum(len(cell.source.encode()) for cell in cells.values()), MAX_CODE_BYTES, "its code")
 
     magics: list[str] = []
     old = [f"{_hide_magics(cell.source, number, magics)}\n" for number, cell in cells.items()]
-    module = cst.parse_module(
-        "".join(code + _END_OF_CELL for code in old), cst.PartialParserConfig(default_newline="\n")
-    )
-    ported, found = port(module, new_line_numbers=new_line_numbers)
-    new = ported.code.split(_END_OF_CELL)[:-1]
+    ported, found = port("".join(code + _END_OF_CELL for code in old), new_line_numbers=new_line_numbers)
+    new = ported.split(_END_OF_CELL)[:-1]
 
     lengths = [code.count("\n") + 1 for code in (new if new_line_numbers else old)]
     first_lines = list(itertools.accumulate(lengths, initial=1))

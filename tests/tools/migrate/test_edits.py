@@ -8,20 +8,20 @@ import pytest
 
 from .porting import port
 
-pytestmark = pytest.mark.needs("libcst", "nbformat")
+pytestmark = pytest.mark.needs("nbformat")
 
 EDITS = {
-    "tensors": """
+    "moves": """
         -a = x.cuda()  # moved
         +a = devshim.to_device(x)  # moved
-        -b = (x + 1).cuda(0).float()
-        +b = devshim.to_device((x + 1)).float()
-        -c = x.cuda(non_blocking=True)
-        +c = x.to(devshim.device(), non_blocking=True)
-        -d = torch.zeros(3, device="cuda:0").to('cuda')
-        +d = torch.zeros(3, device=devshim.device()).to(devshim.device())
-        -print(f"{x.cuda()}")
-        +print(f"{devshim.to_device(x)}")
+        -b = (x + 1).cuda(0).float().cuda()
+        +b = devshim.to_device(devshim.to_device(x + 1).float())
+        -c = "é", (x + 1).cuda(non_blocking=True)
+        +c = "é", (x + 1).to(devshim.device(), non_blocking=True)
+        -d = torch.zeros(3, device="cuda:0").to('cuda').to(0)
+        +d = torch.zeros(3, device=str(devshim.device())).to(devshim.device().type).to(devshim.device())
+        -print(f"{x.cuda()} {x.cuda()}")
+        +print(f"{devshim.to_device(x)} {devshim.to_device(x)}")
     """,
     "a chain over several lines": """
         +# why
@@ -35,73 +35,107 @@ EDITS = {
     "choices": """
         -a = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
         +a = devshim.device()
-        -b = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-        +b = devshim.device()
-         x.to(b)
-        -if torch.cuda.is_available():  # the fast one
-        -    c = torch.device("cuda")
-        -else:
-        -    c = torch.device("cpu")
-        +# the fast one
-        +c = devshim.device()
-    """,
-    "a name that is used as a string stays one": """
         -device = "cuda" if torch.cuda.is_available() else "cpu"
         +device = devshim.device().type
-        -FOR_OTHER_FILES = "cuda" if torch.cuda.is_available() else "cpu"
-        +FOR_OTHER_FILES = devshim.device().type
-         def step(x, where):
-             return x.to(where), where == "cuda"
-         step(x, device)
+        -if torch.cuda.is_available():  # the fast one
+        +if devshim.device().type != "cpu":  # the fast one
+        -    c = torch.device("cuda")
+        +    c = devshim.device()
+         else:
+             c = torch.device("cpu")
+        -n = int(not torch.cuda.is_available())
+        +n = int((devshim.device().type == "cpu"))
+    """,
+    "options, defaults and helpers": """
+        -parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+        +parser.add_argument("--device", default=devshim.device().type, choices=["cuda", "cpu"])
+        -config = {"device": "cuda", "kernel": "cuda"}
+        +config = {"device": devshim.device().type, "kernel": "cuda"}
+        -def train(model, device="cuda:0", *, eval_device="cuda"):
+        +def train(model, device=str(devshim.device()), *, eval_device=devshim.device().type):
+        -    return"cuda"if fast else"cpu"
+        +    return devshim.device().type if fast else"cpu"
+        -train(model, "cuda")
+        +train(model, devshim.device().type)
+         class Config:
+        -    device: str = "cuda"
+        +    device: str = devshim.device().type
+    """,
+    "a GPU that an option picks": """
+        -torch.cuda.set_device(args.gpu)
+        -a = torch.device(f"cuda:{args.gpu}"), torch.device("cuda", args.gpu), x.cuda(args.gpu)
+        +a = devshim.device(), devshim.device(), devshim.to_device(x)
+        -b = x.to("cuda:%d" % args.gpu), x.to("cuda:" + str(args.gpu)), x.to("cuda:{}".format(args.gpu))
+        +b = x.to(str(devshim.device())), x.to(str(devshim.device())), x.to(str(devshim.device()))
+    """,
+    "a device that is compared with a plain cuda": """
+        -device = torch.device("cuda")
+        +device = torch.device(devshim.device().type)
+         fast = device == torch.device("cuda")
     """,
     "a device that gets its index later": """
-        -kind = torch.accelerator.current_accelerator()
-        +kind = torch.device(devshim.device().type)
-         x.to(f"{kind}:{index}")
+        -device = torch.accelerator.current_accelerator()
+        +device = torch.device(devshim.device().type)
+         x.to(f"{device}:{index}")
     """,
-    "a device in a class of settings": """
-         class Config:
-        -    device = "cuda"
-        +    device = devshim.device()
-        -model = nn.Linear(1, 1).to(Config.device)
-        +model = devshim.replicate(nn.Linear(1, 1))
+    "a move under a test": """
+        -cuda = not args.no_cuda and torch.cuda.is_available()
+        +cuda = not args.no_cuda and devshim.device().type != "cpu"
+         if cuda:
+        -    model.cuda()
+        +    devshim.to_device(model)
+        +devshim.replicate(model, device=next(model.parameters()).device)
+         optimizer = optim.SGD(model.parameters())
     """,
-    "guards": """
-        -if torch.cuda.is_available():
-        -    # Onto the GPU.
-        -    x, y = x.cuda(), y.cuda()
-        +# Onto the GPU.
-        +x, y = devshim.to_device(x), devshim.to_device(y)
-        -z = z.cuda() if torch.cuda.is_available() else z
-        +z = devshim.to_device(z)
-        -if torch.cuda.is_available(): torch.cuda.synchronize()
-        +devshim.mark_step(wait=True)
-    """,
-    "models": """
-         from elsewhere import Net
-         class Block(nn.Module):
-             def __init__(self):
-        -        self.layer = nn.Linear(1, 1).cuda()
-        +        self.layer = devshim.to_device(nn.Linear(1, 1))
-        -a = Block().cuda()
-        +a = devshim.replicate(Block())
-         b = Net()
-        -b.to("cuda")
-        +devshim.replicate(b)
-         b.parameters()
+    "a move right before the optimizer": """
+        -a = Net().cuda()
+        +a = devshim.replicate(Net())
+        -b.to(args.device)
+        +devshim.replicate(b, device=args.device)
         -criterion = nn.MSELoss().cuda()
         +criterion = devshim.to_device(nn.MSELoss())
+         optim.SGD([*a.parameters(), *(p for p in b.parameters() if p.requires_grad)])
+    """,
+    "a model that changes after its move": """
+        -model = Net().to(device)
+        +model = devshim.to_device(Net(), device=device)
+         model.apply(initialise)
+        +devshim.replicate(model, device=device)
+         first = optim.Adam(model.parameters())
+         second = optim.Adam(model.parameters())
+    """,
+    "a move after the optimizer": """
+        +devshim.replicate(model)
+         optimizer = optim.Adam(model.parameters())
+        -model.to("cuda")
+        +devshim.to_device(model)
+    """,
+    "groups, a head, and another library's optimizer": """
+         def groups():
+        -    model = Net().cuda()
+        +    model = devshim.to_device(Net())
+             decayed = [p for name, p in model.named_parameters() if "bias" not in name]
+        +    devshim.replicate(model)
+             return optim.AdamW([{"params": decayed}])
+         def head():
+        -    model = nn.Sequential().cuda()
+        +    model = devshim.replicate(nn.Sequential())
+             return optim.SGD(model.head.parameters())
+         class Agent:
+             def __init__(self):
+        -        self.net = Net().cuda()
+        +        self.net = devshim.replicate(Net())
+                 self.optimizer = Lion(self.net.parameters())
     """,
     "a step": """
         -loader = DataLoader(data, batch_size=4)
-        +loader = devshim.loader(DataLoader(data, batch_size=4))
-        -with torch.autocast("cuda", dtype=torch.bfloat16), torch.cuda.amp.autocast(enabled=fast):
-        +with devshim.autocast(torch.bfloat16), devshim.autocast(torch.float16, enabled=fast):
+        +loader = devshim.loader(DataLoader(data, batch_size=4), device="cpu")
+        -with torch.autocast("cuda", dtype=torch.bfloat16), torch.cuda.amp.autocast(enabled=a or b):
+        +with devshim.autocast(torch.bfloat16), devshim.autocast(torch.float16, enabled=(a or b) and devshim.device().type == "cuda"):
         -    scaler.scale(loss).backward(retain_graph=True)
         +    devshim.backward(scaler.scale(loss), retain_graph=True)
-         for x, y in loader:
-        -    labels.append(y.numpy())
-        +    labels.append(y.cpu().numpy())
+        -if torch.cuda.is_available(): torch.cuda.synchronize()
+        +if devshim.device().type != "cpu": devshim.mark_step(wait=True)
     """,
     "seeds": """
          random.seed(n)
@@ -112,67 +146,68 @@ EDITS = {
         +# every GPU
          np.random.seed(n)
     """,
-    "checkpoints": """
-         state = {"model": model.state_dict(), "epoch": 3}
-        -torch.save(state, f=path)
-        +devshim.save(state, path)
+    "states": """
+         for epoch in range(3):
+             state = {"model": model.state_dict(), "epoch": epoch + 1}
+        -    torch.save(state, f=path)
+        +    devshim.save(state, path)
         -saved = torch.load(path, map_location="cuda")
         +saved = devshim.load(path)
          model.load_state_dict(saved["model"])
     """,
+    "a save that may hold objects": """
+        -torch.save({"model": model.state_dict(),
+        -            "args": args}, path)  # all of it
+        +if devshim.is_main():
+        +    torch.save({"model": model.state_dict(),
+        +                "args": args}, path)  # all of it
+        +devshim.barrier()
+    """,
+    "a folder": """
+         if not os.path.exists(out):
+        -    os.mkdir(out)
+        +    os.makedirs(out, exist_ok=True)
+    """,
     "aliases": """
-        -import torch as th
-        -from torch.cuda import synchronize as wait
-         from torch.utils import data as D
-         Loader = D.DataLoader
+         import torch as th
+         from torch.cuda import synchronize as wait
+         from torch.utils import data
         -wait()
         +devshim.mark_step(wait=True)
-        -a = Loader(x), th.device("cuda")
-        +a = devshim.loader(Loader(x)), devshim.device()
-    """,
-    "a move before DDP": """
-         net = nn.Linear(1, 1)
-        -net.to("cuda")
-        -net = nn.parallel.DistributedDataParallel(net)
-        +devshim.to_device(net)
-        +net = devshim.replicate(net)
+        -for data in data.DataLoader(x): th.device("cuda")
+        +for data in devshim.loader(data.DataLoader(x), device="cpu"): devshim.device()
     """,
     "DDP": """
-        -from torch.nn.parallel import DistributedDataParallel as DDP
+         from torch.nn.parallel import DistributedDataParallel as DDP
          def main(rank, count):
         -    dist.init_process_group("nccl", rank=rank, world_size=count)  # NCCL
         -    torch.cuda.set_device(rank)
         -    model = DDP(nn.SyncBatchNorm.convert_sync_batchnorm(Net()).to(rank), device_ids=[rank])
         +    # NCCL
-        +    model = devshim.replicate(Net(), sync_batchnorm=True)
-        -    sampler = torch.utils.data.DistributedSampler(data, seed=1)
-        +    sampler = torch.utils.data.DistributedSampler(data, num_replicas=devshim.world_size(), rank=devshim.rank(), seed=1)
-        -    train, test = DataLoader(data, sampler=sampler), DataLoader(data)
-        +    train, test = devshim.loader(DataLoader(data, sampler=sampler)), devshim.loader(DataLoader(data), shard=False)
-        -    x = x.to(f"cuda:{rank}") * dist.get_world_size() * dist.is_initialized()
-        +    x = x.to(devshim.device()) * devshim.world_size() * (devshim.world_size() > 1)
+        +    model = devshim.replicate(Net().to(devshim.device()))
+             optim.SGD(model.parameters())
+        -    x = x.to(f"cuda:{rank}") * dist.get_world_size()
+        +    x = x.to(str(devshim.device())) * devshim.world_size()
         -    dist.all_reduce(x, op=dist.ReduceOp.MAX)
         +    x.detach().copy_(devshim.reduce(x, "max"))
-        -    dist.broadcast_object_list(names, src=1)
-        +    names[:] = devshim.broadcast(names, src=1)
-        -    if rank == 0:
+        -    dist.broadcast(x, src=1)
+        +    x.detach().copy_(devshim.broadcast(x, 1))
+             if rank == 0:
         -        torch.save(model.module.state_dict(), "a.pt")
-        +    devshim.save(model.state_dict(), "a.pt")
+        +        torch.save(model.state_dict(), "a.pt")
         -    dist.barrier(); dist.destroy_process_group()
-        +    devshim.barrier()
+        +    devshim.barrier(); pass
         -torch.multiprocessing.spawn(main, args=(2,), nprocs=2, join=True)
         +devshim.spawn(main, args=(2,), nprocs=2)
     """,
     "blocks that lose their last statement": """
          def main():
         -    if distributed:
-        -        dist.init_process_group()  # NCCL
-        +    # NCCL
+        -        dist.init_process_group()
+        -        torch.cuda.set_device(0)
              if is_ready():
         -        dist.destroy_process_group()
         +        pass
-        -    nn.Linear(dist.get_rank(), 1).cuda()
-        +    devshim.replicate(nn.Linear(devshim.rank(), 1))
     """,
     "torch_xla": """
         -import torch_xla
@@ -181,8 +216,9 @@ EDITS = {
          def main(index):
         -    device = xm.xla_device()
         +    device = devshim.device()
-        -    for x in pl.MpDeviceLoader(batches, device):
-        +    for x in devshim.loader(batches, shard=False):
+             batches = DataLoader(data)
+        -    for x in pl.MpDeviceLoader(batches, device), pl.ParallelLoader(batches, [device]).per_device_loader(device):
+        +    for x in devshim.loader(batches), devshim.loader(batches):
         -        loss.backward()
         -        xm.optimizer_step(optimizer, barrier=True)  # step
         +        devshim.backward(loss)
@@ -203,24 +239,25 @@ LEFT_ALONE = {
     "text": 'a = "x.cuda() and torch.device(\'cuda\')"  # loss.backward()',
     "a shadowed name": "def f(DataLoader):\n    return DataLoader(x)",
     "another package's name": "from mine import DataLoader as Loader, save\nsave(Loader(x).state_dict(), 'a')",
-    "another package's device": 'import xgboost\nxgboost.XGBClassifier(device="cuda")',
-    "an option's default": 'parser.add_argument("--device", default="cuda")',
-    "a parameter's default": 'def f(x, device="cuda"):\n    return x.to(device)',
-    "two GPUs": 'a, b, c = x.to("cuda:0"), x.cuda(1), x.cuda()',
-    "an index that is no rank": "for i in range(2):\n    x.cuda(i)",
-    "a choice of the program's own": 'x.to("cpu" if offload else "cuda")',
-    "a generator": 'torch.Generator(device="cuda")',
+    "another package's device": 'import xgboost\nxgboost.XGBClassifier(device="cuda" if torch.cuda.is_available() else "cpu")',
+    "a key": 'device = settings.get("cuda")',
+    "a test that protects CUDA's own call": "cuda = torch.cuda.is_available()\nTensor = torch.cuda.FloatTensor if cuda else torch.FloatTensor",
+    "two GPUs": "a, b = x.cuda(1), x.cuda()",
+    "a GPU for each layer": "for gpu in range(2):\n    x.cuda(gpu)",
     "a class's own methods": "class A:\n    def cuda(self): ...\n    def backward(self): ...\na = A()\na.cuda()\na.backward()",
     "a given gradient": "y.backward(torch.ones(3))",
+    "a model that may be missing": "optim.SGD(head.parameters() if head else [])",
+    "a comprehension's model": "[optim.SGD(net.parameters()) for net in nets]",
     "a seed that would undo NumPy's": "np.random.seed(1)\ntorch.manual_seed(2)",
     "a seed whose generator is used": "generator = torch.manual_seed(2)",
     "a worker's seed": "class D:\n    def __getitem__(self, i):\n        torch.manual_seed(i)",
-    "a pickled model": 'm = nn.Linear(1, 1)\ntorch.save(m, "a")\ntorch.save({"m": m, "o": o.state_dict()}, "b")',
     "an open file": 'with open("a", "wb") as file:\n    torch.save(m.state_dict(), file)',
     "a file for each rank": 'torch.save(m.state_dict(), f"{devshim.rank()}.pt")',
-    "loaded data": 'x = torch.load("features.pt")',
+    "a loaded tensor": 'saved = torch.load("a.pt")\nm.load_state_dict(saved["m"])\nx += saved["mean"]',
     "one rank's work": "if devshim.is_main():\n    loss.backward()\n    DataLoader(x)\n    torch.save(m.state_dict(), 'a')",
     "work after the others return": "def f():\n    if devshim.rank():\n        return\n    torch.save(m.state_dict(), 'a')",
+    "a loader whose type is tested": "isinstance(DataLoader(x), DataLoader)",
+    "a port by hand": "devshim.shard(model)\noptim.SGD(model.parameters())\ndevshim.loader(a)\nDataLoader(b)",
     "a subgroup": "dist.all_reduce(x, group=pair)\ndist.barrier(pair)",
     "another framework": "from accelerate import Accelerator\nAccelerator().prepare(DataLoader(x))",
     "FSDP": "dist.init_process_group()\ndist.fsdp.fully_shard(model)\nloss.backward()",
@@ -243,6 +280,8 @@ def test_what_is_not_certain_stays(name):
 @pytest.mark.parametrize(
     ("before", "after"),
     [
+        ("@cache\ndef f(): x.cuda()", "import devshim\n@cache\ndef f(): devshim.to_device(x)"),
+        ("import torch; x.cuda()", "import devshim\nimport torch; devshim.to_device(x)"),
         ("x.cuda()", "import devshim\ndevshim.to_device(x)"),
         ('#!/bin/python\n"""Doc."""\nx.cuda()\n', '#!/bin/python\n"""Doc."""\nimport devshim\ndevshim.to_device(x)\n'),
         (
@@ -250,8 +289,8 @@ def test_what_is_not_certain_stays(name):
             "import os\nos.environ['A'] = '1'\nimport torch\nimport sys\nimport devshim\n\ndevshim.to_device(x)\nimport re\n",
         ),
         (
-            "from torch.cuda.amp import autocast, GradScaler\nwith autocast(): GradScaler\n",
-            "from torch.cuda.amp import GradScaler\nimport torch\nimport devshim\nwith devshim.autocast(torch.float16): GradScaler\n",
+            "from torch.cuda.amp import autocast\nwith autocast(False): ...\n",
+            "from torch.cuda.amp import autocast\nimport torch\nimport devshim\nwith devshim.autocast(torch.float16, enabled=False): ...\n",
         ),
     ],
 )  # fmt: skip

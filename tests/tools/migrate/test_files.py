@@ -10,7 +10,7 @@ import pytest
 
 from devshim._cli.migrate import main
 
-pytestmark = pytest.mark.needs("libcst", "nbformat")
+pytestmark = pytest.mark.needs("nbformat")
 
 BEFORE = "import torch\nx = y.cuda()\n"
 AFTER = "import torch\nimport devshim\nx = devshim.to_device(y)\n"
@@ -38,7 +38,7 @@ def test_the_diff_is_what_write_does_and_the_code_never_runs(folder, capsys):
     assert main(["a.py"]) == 0
     assert (folder / "a.py").read_bytes() == source
     out, err = capsys.readouterr()
-    assert err.startswith("a.py:1: file: ")
+    assert "Pass --write" in err and "`devshim verify a.py`" in err and "Every rank will print" in err.splitlines()[-1]
     subprocess.run(["git", "apply", "-p0"], input=out, text=True, check=True)
     assert main(["b.py", "--write"]) == 0
     assert (folder / "a.py").read_bytes() == (folder / "b.py").read_bytes() != source
@@ -47,7 +47,7 @@ def test_the_diff_is_what_write_does_and_the_code_never_runs(folder, capsys):
 
 @pytest.mark.parametrize(
     ("start", "encoding", "newline"),
-    [("", "utf-8", "\r\n"), ("", "utf-8-sig", "\n"), ("# coding: latin-1\n", "latin-1", "\n")],
+    [("", "utf-8", "\r\n"), ("", "utf-8", "\r"), ("", "utf-8-sig", "\n"), ("# coding: latin-1\n", "latin-1", "\n")],
 )
 def test_encoding_line_endings_and_mode_stay(folder, start, encoding, newline):
     def encoded(code):
@@ -67,7 +67,6 @@ def test_bad_files_are_named_and_the_others_are_done(folder, capsys):
         "syntax.py": b"x.cuda()\nprint 'old'\n",
         "binary.py": b"\xff\x00",
         "deep.py": b"x = " + b"(" * 5000 + b")" * 5000,
-        "chain.py": b"x = 1" + b" + 1" * 2000,
         "huge.py": b"x.cuda()\n" * 200_000,
         "text.ipynb": b"not JSON",
         "list.ipynb": b"[]",
@@ -89,6 +88,23 @@ def test_bad_files_are_named_and_the_others_are_done(folder, capsys):
         BEFORE,
         BEFORE,
     ]
+
+
+def test_notes_have_the_line_numbers_of_the_file_on_disk(folder, capsys):
+    script = folder / "a.py"
+    script.write_text(
+        "import torch\n"
+        "torch.cuda.set_device(\n    0)\n"
+        "torch.cuda.Stream()\n"
+        "torch.save(\n    torch.cuda.Stream(), path)\n"
+        "x = (y\n     .float()  # why\n     .cuda(), torch.cuda.Stream())\n"
+        "torch.cuda.Stream()\n"
+    )
+    for options in ([], ["--write"]):
+        main(["a.py", *options])
+        noted = [int(line.split(":")[1]) for line in capsys.readouterr().err.splitlines() if line.startswith("a.py:")]
+        lines = enumerate(script.read_text().splitlines(), 1)
+        assert noted == [number for number, line in lines if "Stream" in line]
 
 
 def test_a_failed_write_leaves_the_file_whole(folder, monkeypatch, capsys):
@@ -114,7 +130,7 @@ def test_a_notebook_with_magics(folder, capsys):
 
     assert main(["--write", "a.ipynb"]) == 0
     out, err = capsys.readouterr()
-    assert "+++ a.ipynb (cell 3)" in out and err.startswith("a.ipynb:6: cell 3: not portable: torch.cuda.Stream")
+    assert "+++ a.ipynb (cell 3)" in out and err.startswith("a.ipynb:6: cell 3: torch.cuda.Stream was left")
     written = (folder / "a.ipynb").read_bytes()
     ported = json.loads(written)
     assert ["".join(cell["source"]) for cell in ported["cells"]] == ["x.cuda() ü", *after, *untouched]

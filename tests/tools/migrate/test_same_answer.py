@@ -1,4 +1,4 @@
-"""A ported script, with its notes followed, gives the answer of the plain loop."""
+"""After `migrate` alone, a script trains the original's weights, however it spells its device."""
 
 import pytest
 import torch
@@ -6,44 +6,73 @@ import torch
 from .porting import port
 from support.worlds import on
 
-pytestmark = pytest.mark.needs("libcst", "nbformat")
+pytestmark = pytest.mark.needs("nbformat")
 
 SCRIPT = """
+import argparse
 import torch
-import torch.nn.functional as F
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 torch.manual_seed(3)
-features = torch.arange(88.0).sin().view(22, 4)
-dataset = TensorDataset(features, torch.arange(22) % 3)
-model = torch.nn.Linear(4, 3).cuda()
+dataset = TensorDataset(torch.arange(88.0).sin().view(22, 4), torch.arange(22) % 3)
+model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+{place}
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-total = 0.0
 for x, y in DataLoader(dataset, batch_size=8):
+    y.numpy()  # The labels must still be on the CPU.
     optimizer.zero_grad()
-    loss = F.cross_entropy(model(x.cuda()), y.cuda(), reduction="sum")
-    loss.backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 2.0)
+    nn.functional.cross_entropy(model(move(x)), move(y)).backward()
     optimizer.step()
-    total += loss.item()
-torch.save({"model": model.state_dict()}, path)
+torch.save(model.state_dict(), path)
 """
 
+SPELLINGS = {
+    "an option": """
+parser = argparse.ArgumentParser()
+parser.add_argument("--device", default="cuda")
+args = parser.parse_args([])
+model.to(args.device)
+move = lambda tensor: tensor.to(args.device)
+""",
+    "a default argument": """
+def move(value, device="cuda:0"):
+    return value.to(device)
+model = move(model)
+""",
+    "a helper": """
+def get_device():
+    return torch.device("cuda")
+move = lambda tensor: tensor.to(get_device())
+model = model.to(get_device())
+""",
+    "a test": """
+cuda = torch.cuda.is_available()
+if cuda:
+    model.cuda()
+move = lambda tensor: tensor.cuda() if cuda else tensor
+""",
+}
 
-def run_script(rank, source, path):
-    names = {"path": path}
-    exec(source, names)
-    return names["total"]
+
+def run_scripts(rank, sources, folder):
+    """Return the type of the device that each script trained on."""
+    kinds = []
+    for name, source in sources.items():
+        names = {"path": folder / f"{name}.pt"}
+        exec(source, names)
+        kinds.append(names["model"][0].weight.device.type)
+    return kinds
 
 
-@on("cpu1 cpu3 xla1 cuda2")
-def test_the_notes_lead_to_the_plain_loops_answer(ranks, tmp_path):
-    expected_total = run_script(0, SCRIPT.replace(".cuda()", ""), tmp_path / "plain.pt")
-    ported, notes = port(SCRIPT, header="")
-    assert {name for _, name in notes} == {"summed loss", "metric"}
+@on("cpu2 xla1 cuda2")
+def test_the_port_trains_the_originals_weights_on_the_ranks_device(world, ranks, tmp_path):
+    run_scripts(0, {"plain": SCRIPT.format(place="move = lambda tensor: tensor")}, tmp_path)
+    ported = {}
+    for name, place in SPELLINGS.items():
+        ported[name], notes = port(SCRIPT.format(place=place), header="")
+        assert notes == []
 
-    followed = ported.replace("backward(loss)", 'backward(loss, "sum")') + 'total = devshim.reduce(total, "sum")\n'
-    assert port(followed, header="") == (followed, set())
-    for total in ranks.run(run_script, followed, tmp_path / "ported.pt"):
-        assert total == pytest.approx(expected_total, abs=1e-4)
-    torch.testing.assert_close(torch.load(tmp_path / "ported.pt"), torch.load(tmp_path / "plain.pt"))
+    assert ranks.run(run_scripts, ported, tmp_path) == [[world.backend] * len(SPELLINGS)] * world.size
+    for name in SPELLINGS:
+        torch.testing.assert_close(torch.load(tmp_path / f"{name}.pt"), torch.load(tmp_path / "plain.pt"))

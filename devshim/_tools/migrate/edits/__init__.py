@@ -1,1 +1,1 @@
-"""The edits that are certain. Each rule takes a program and a rewriter, and leaves what it is unsure of alone."""
+"""The edits. Each is a function that takes a `Program`, and tells an `Editor` what to change."""

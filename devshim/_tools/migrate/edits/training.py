@@ -1,119 +1,122 @@
-"""Edits the backward pass, seeding and mixed precision."""
+"""Edits the loaders, the backward pass, the seeds and mixed precision."""
 
-import libcst as cst
+import ast
+import re
 
-from ..analysis import devices
-from ..analysis.program import Program
-from ..analysis.ranks import XM, depends_on_rank, runs_on_some_ranks
-from ..analysis.syntax import argument, code_of, receiver, takes_only
-from ..rewriter import Rewriter, call, expression
+from .. import devices
+from ..editor import Editor
+from ..program import XM, Program
+from ..ranks import is_under_rank_test, mentions_rank
+from ..tree import FUNCTIONS, arguments, constant, last_name, receiver
 
-TORCH_SEEDS = ("torch.manual_seed", "torch.random.manual_seed")
-DEVICE_SEEDS = (
-    *("torch.cuda.manual_seed", "torch.cuda.manual_seed_all", "torch.cuda.random.manual_seed"),
-    *("torch.cuda.random.manual_seed_all", "torch_xla.manual_seed", f"{XM}.set_rng_state"),
-)
+DEVICE_SEEDS = ("torch.cuda.manual_seed", "torch.cuda.manual_seed_all", "torch_xla.manual_seed", f"{XM}.set_rng_state")
+_TORCH_SEEDS = ("torch.manual_seed", "torch.random.manual_seed")
 _OTHER_SEEDS = ("random.seed", "numpy.random.seed")
+_DATA_LOADERS = ("torch.utils.data.DataLoader", "torch.utils.data.dataloader.DataLoader")
+_XLA_LOADERS = "torch_xla.distributed.parallel_loader"
+_AUTOCASTS = ("torch.autocast", "torch.amp.autocast", "torch.amp.autocast_mode.autocast")
+_CUDA_AUTOCASTS = ("torch.cuda.amp.autocast", "torch.cuda.amp.autocast_mode.autocast")
 
 
-def edit_backward(program: Program, rewriter: Rewriter) -> None:
-    for node in program.method_calls("backward"):
-        options = [arg.keyword.value if arg.keyword else None for arg in node.args]
-        if (
-            all(option in ("retain_graph", "create_graph", "inputs") for option in options)
-            and is_tensors_backward(program, node)
-            and not runs_on_some_ranks(program, node)
-        ):
-            arguments = [cst.Arg(receiver(node)), *node.args]
-            rewriter.replace(node, cst.Call(expression("devshim.backward"), arguments))
+def edit_loaders(program: Program, editor: Editor) -> None:
+    """The batches stay on the CPU, since the program may read a part of them there. Its own moves do the rest."""
+    if program.calls("devshim.loader") or _replace_xla_loaders(program, editor):
+        return
+    if any(program.name(call.args[-1]) in _DATA_LOADERS for call in program.calls("isinstance") if call.args):
+        return
+    for call in program.calls(*_DATA_LOADERS):
+        if not is_under_rank_test(program, call):
+            editor.replace(call, f'devshim.loader({program.code(call)}, device="cpu")')
 
 
-def is_tensors_backward(program: Program, node: cst.Call) -> bool:
-    """Tell `loss.backward()` from a method of the same name in one of the user's classes."""
-    uses_torch = program.imports_any("torch", "torch_xla", "torchvision", "transformers", "devshim")
-    return uses_torch and not program.definition(node.func) and program.callee(receiver(node)) != "super"
+def _replace_xla_loaders(program: Program, editor: Editor) -> bool:
+    """torch_xla's loaders wrap a DataLoader and move its batches, just as `devshim.loader` does."""
+    loaders = program.calls(f"{_XLA_LOADERS}.MpDeviceLoader", f"{_XLA_LOADERS}.ParallelLoader")
+    for call in loaders:
+        if data := (arguments(call, "loader", "device", "devices") or {}).get("loader"):
+            outer = program.parent[program.parent[call]]
+            whole = outer if isinstance(outer, ast.Call) and receiver(outer, "per_device_loader") is call else call
+            editor.replace(whole, f"devshim.loader({program.code(data)})")
+    for call, owner in program.method_calls("per_device_loader") if loaders else ():
+        if owner not in loaders:
+            editor.replace(call, program.code(owner))
+    return bool(loaders)
 
 
-def edit_seeds(program: Program, rewriter: Rewriter) -> None:
-    tree = program.tree
-    covered = [node for node in program.calls(*TORCH_SEEDS) if _can_become_devshim_seed(program, node)]
-    for node in covered:
-        rewriter.replace(node, call("devshim.seed", node.args[0].value))
-    for node in program.calls(*DEVICE_SEEDS):
-        if len(node.args) == 1 and any(
-            tree.scope[other] is tree.scope[node]
-            and tree.contains(tree.block_of(other), node)
-            and _same_seed(node, other)
-            for other in (*covered, *program.calls("devshim.seed"))
-        ):
-            rewriter.remove_call(node)
+def edit_backward(program: Program, editor: Editor) -> None:
+    # An autograd function's `backward` takes gradients, so it can't be what `loss.backward()` calls.
+    has_own_method = any(len(each.args.args) - len(each.args.defaults) <= 1 for each in program.methods("backward"))
+    if has_own_method or not program.imports("torch"):
+        return
+    for call, loss in program.method_calls("backward"):
+        options = arguments(call, "retain_graph", "create_graph", "inputs")
+        if options is not None and not call.args and not is_under_rank_test(program, call):
+            given = [program.code(loss), *(f"{name}={program.code(value)}" for name, value in options.items())]
+            editor.replace(call, f"devshim.backward({', '.join(given)})")
 
 
-def edit_mixed_precision(program: Program, rewriter: Rewriter) -> None:
-    """The dtype stays what it was. CUDA's default is float16, and XLA's is bfloat16."""
-    for node in program.calls("torch.cuda.amp.autocast", "torch.cuda.amp.autocast_mode.autocast"):
-        if takes_only(node, "enabled", "dtype"):
-            dtype = argument(node, 1, "dtype") or expression("torch.float16")
-            _replace_autocast(program, rewriter, node, dtype, argument(node, 0, "enabled"))
-    for node in program.calls(*devices.AUTOCASTS):
-        device = argument(node, 0, "device_type")
-        if (
-            device
-            and devices.names_accelerator(program, device)
-            and takes_only(node, "device_type", "dtype", "enabled")
-        ):
-            default = expression("torch.float16") if "cuda" in code_of(device) else None
-            _replace_autocast(
-                program, rewriter, node, argument(node, 1, "dtype") or default, argument(node, 2, "enabled")
-            )
-    for node in program.calls("torch_xla.amp.autocast"):
-        if takes_only(node, "device", "enabled", "dtype"):
-            _replace_autocast(program, rewriter, node, argument(node, 2, "dtype"), argument(node, 1, "enabled"))
+def edit_seeds(program: Program, editor: Editor) -> None:
+    """`devshim.seed` gives each rank its own dropout, which a later seed of the device would undo."""
+    for call in program.calls(*_TORCH_SEEDS):
+        if len(call.args) == 1 and program.is_statement(call) and _can_seed_everything(program, call):
+            editor.replace(call, f"devshim.seed({program.code(call.args[0])})")
+            for other in program.calls(*DEVICE_SEEDS):
+                is_beside = any(outer in program.block(call) for outer in program.ancestors(other))
+                if is_beside and program.is_statement(other) and _has_same_seed(call, other):
+                    editor.remove(program.statement(other))
 
 
-def _replace_autocast(
-    program: Program,
-    rewriter: Rewriter,
-    node: cst.Call,
-    dtype: cst.BaseExpression | None,
-    enabled: cst.BaseExpression | None,
-) -> None:
-    # A decorator is called when its function is defined, which may be before the ranks start.
-    if not isinstance(program.tree.parent[node], cst.Decorator):
-        rewriter.replace(node, call("devshim.autocast", *([dtype] if dtype else []), enabled=enabled))
-
-
-def _can_become_devshim_seed(program: Program, node: cst.Call) -> bool:
-    """`devshim.seed` seeds Python and NumPy too, which must not undo what the program does with them."""
-    tree = program.tree
-    if len(node.args) != 1 or node.args[0].star or not tree.statement_of(node) or depends_on_rank(program, node):
-        return False
-    if runs_on_some_ranks(program, node) or _is_in_loader_worker(program, node):
+def _can_seed_everything(program: Program, call: ast.Call) -> bool:
+    """`devshim.seed` seeds Python and NumPy too, which must not change what the program draws from them."""
+    if mentions_rank(call) or is_under_rank_test(program, call) or may_run_in_worker(program, call):
         return False
     others = program.calls(*_OTHER_SEEDS)
-    neighbours = [other for other in others if tree.block_of(other) is tree.block_of(node)]
-    if any(tree.start[other] < tree.start[node] and not _same_seed(node, other) for other in neighbours):
-        return False
-    unseeded_here = {name.rpartition(".")[0] for name in _OTHER_SEEDS} - {
-        program.callee(other).rpartition(".")[0] for other in neighbours
-    }
-    for package in unseeded_here:
-        seeds = program.calls(f"{package}.seed")
-        is_used = any(name.startswith(f"{package}.") for name in program.references.values())
-        if seeds or (is_used and tree.loops_around(node)):
+    beside = [other for other in others if program.block(other) is program.block(call) and _has_same_seed(call, other)]
+    for name in set(_OTHER_SEEDS) - set(map(program.callee, beside)):
+        is_repeated = any(isinstance(outer, ast.For | ast.While) for outer in program.ancestors(call))
+        if program.calls(name) or (is_repeated and program.references(name.removesuffix("seed"))):
             return False
     return True
 
 
-def _is_in_loader_worker(program: Program, node: cst.Call) -> bool:
-    function = program.tree.enclosing(node, cst.FunctionDef)
-    if function is None:
-        return False
-    hooks = [argument(other, None, "worker_init_fn") for other in program.tree.all(cst.Call)]
-    return function.name.value in ("__getitem__", "__iter__") or any(
-        hook and program.definition(hook) is function for hook in hooks
+def _has_same_seed(first: ast.Call, second: ast.Call) -> bool:
+    return list(map(ast.dump, first.args)) == list(map(ast.dump, second.args))
+
+
+def may_run_in_worker(program: Program, node: ast.AST) -> bool:
+    """Tell whether a node is in a dataset's method or a `worker_init_fn`."""
+    hooks = {last_name(keyword.value) for keyword in program.all(ast.keyword) if keyword.arg == "worker_init_fn"}
+    names = [getattr(outer, "name", "") for outer in program.ancestors(node) if isinstance(outer, FUNCTIONS)]
+    return any(
+        name in hooks or re.fullmatch(r"__getitem__|__iter__|__call__|seed_worker|worker_\w+", name) for name in names
     )
 
 
-def _same_seed(first: cst.Call, second: cst.Call) -> bool:
-    return bool(first.args and second.args) and code_of(first.args[0].value) == code_of(second.args[0].value)
+def edit_autocast(program: Program, editor: Editor) -> None:
+    for call in program.calls(*_CUDA_AUTOCASTS):
+        if (given := arguments(call, "enabled", "dtype")) is not None:
+            _replace_autocast(program, editor, call, given, "torch.float16")
+    for call in program.calls(*_AUTOCASTS):
+        given = arguments(call, "device_type", "dtype", "enabled")
+        if given and devices.names_accelerator(device := given.get("device_type", call)):
+            default = "torch.bfloat16" if constant(device) == "xla" else "torch.float16"
+            _replace_autocast(program, editor, call, given, default)
+    for call in program.calls("torch_xla.amp.autocast"):
+        if given := arguments(call, "device", "enabled", "dtype"):
+            _replace_autocast(program, editor, call, given, "torch.bfloat16")
+
+
+def _replace_autocast(
+    program: Program, editor: Editor, call: ast.Call, given: dict[str, ast.expr], default_dtype: str
+) -> None:
+    if not isinstance(program.parent[call], ast.withitem):  # A decorator is called before the ranks may have started.
+        return
+    dtype = program.code(given["dtype"]) if "dtype" in given else default_dtype
+    conditions = [program.operand(given["enabled"])] if "enabled" in given else []
+    if conditions == ["True"]:
+        conditions = []
+    # float16 needs a GradScaler, and the program's is on only on CUDA.
+    if not dtype.endswith(".bfloat16") and conditions != ["False"]:
+        conditions.append('devshim.device().type == "cuda"')
+    enabled = f", enabled={' and '.join(conditions)}" if conditions else ""
+    editor.replace(call, f"devshim.autocast({dtype}{enabled})")
