@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import io
 import shlex
 import sys
 from pathlib import Path
@@ -21,6 +22,8 @@ def main(arguments: list[str]) -> int:
         return 1
     from .._tools.migrate import migrate
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A diff may hold characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     changed = []
     files = notes = errors = 0
     for outcome in migrate([path.expanduser() for path in options.paths], write=options.write):

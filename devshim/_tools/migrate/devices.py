@@ -85,23 +85,28 @@ def gpu_indices(program: Program) -> list[tuple[ast.expr, str]]:
 
 def second_gpu(program: Program) -> ast.expr | None:
     """Return a place which shows that one process may use more than one GPU."""
-    moves = [call for call, _ in program.method_calls("cuda", "to")]
-    has_move_to_first = any(re.search(r"""\.(cuda\(|to\(['"]cuda['"])\)$""", program.code(move)) for move in moves)
-    numbers = {"0"} if has_move_to_first else set()
+    uses_first = any(not call.args and not call.keywords for call, _ in program.method_calls("cuda"))
+    uses_first |= any(call.args and constant(call.args[0]) == "cuda" for call, _ in program.method_calls("to"))
+    numbers = {"0"} if uses_first else set()
     numbers_in_names = set()  # `gpu1` and `gpu2` are different GPUs, and so are `gpus[0]` and `gpus[1]`.
-    loops: list[ast.For | ast.comprehension] = [*program.all(ast.For), *program.all(ast.comprehension)]
-    counters = {last_name(node) for loop in loops for node in ast.walk(loop.target)}
     for node, index in sorted(gpu_indices(program), key=lambda found: found[0].lineno):
-        is_setting = re.search("gpu|rank|dev|cuda", index, re.IGNORECASE) and counters.isdisjoint(
-            re.findall(r"\w+", index)
-        )
         if index.isdecimal():
             numbers.add(index)
-        else:
+        elif _is_one_setting(program, index):
             numbers_in_names.add(re.sub("[^1-9]", "", index))
-        if not (index.isdecimal() or is_setting) or len(numbers) > 1 or len(numbers_in_names) > 1:
+        else:
+            return node
+        if len(numbers) > 1 or len(numbers_in_names) > 1:
             return node
     return next((node.value for node in program.all(ast.keyword) if node.arg == "device_map"), None)
+
+
+def _is_one_setting(program: Program, index: str) -> bool:
+    """Tell an option such as `args.gpu`, or a rank, from an index that may change as the program runs."""
+    loops: list[ast.For | ast.comprehension] = [*program.all(ast.For), *program.all(ast.comprehension)]
+    counters = {last_name(node) for loop in loops for node in ast.walk(loop.target)}
+    is_named_so = re.search("gpu|rank|dev|cuda", index, re.IGNORECASE) is not None
+    return is_named_so and counters.isdisjoint(re.findall(r"\w+", index))
 
 
 def cuda_only_uses(program: Program) -> list[tuple[ast.expr, str]]:
@@ -136,8 +141,7 @@ def guarded_by(program: Program, test: ast.Call) -> ast.AST:
 
 def _passes_the_answer_on(node: ast.AST) -> bool:
     """Recognise an early `return`, and a flag such as `use_gpu = True`."""
-    return isinstance(node, ast.Return) or (
-        isinstance(node, ast.Assign)
-        and isinstance(node.targets[0], ast.Name)
-        and isinstance(constant(node.value), bool)
-    )
+    match node:
+        case ast.Return() | ast.Assign(targets=[ast.Name()], value=ast.Constant(bool())):
+            return True
+    return False

@@ -81,9 +81,8 @@ class Editor:
             self._add(statement, *program.span(statement), "pass")
         else:
             assert statement.end_lineno is not None
-            self._add(
-                statement, program.line_starts[statement.lineno - 1], program.line_starts[statement.end_lineno], ""
-            )
+            start, end = program.line_starts[statement.lineno - 1], program.line_starts[statement.end_lineno]
+            self._add(statement, start, end, "")
 
     def is_alone(self, statement: ast.stmt) -> bool:
         """Tell whether a statement shares its lines with no other."""

@@ -20,6 +20,8 @@ EDITS = {
         +c = "é", (x + 1).to(devshim.device(), non_blocking=True)
         -d = torch.zeros(3, device="cuda:0").to('cuda').to(0)
         +d = torch.zeros(3, device=str(devshim.device())).to(devshim.device().type).to(devshim.device())
+        -e = x.cuda(args.device)
+        +e = devshim.to_device(x, args.device)
         -print(f"{x.cuda()} {x.cuda()}")
         +print(f"{devshim.to_device(x)} {devshim.to_device(x)}")
     """,
@@ -105,7 +107,7 @@ EDITS = {
          second = optim.Adam(model.parameters())
     """,
     "a move after the optimizer": """
-        +devshim.replicate(model)
+        +devshim.replicate(model, device=next(model.parameters()).device)
          optimizer = optim.Adam(model.parameters())
         -model.to("cuda")
         +devshim.to_device(model)
@@ -126,6 +128,14 @@ EDITS = {
         -        self.net = Net().cuda()
         +        self.net = devshim.replicate(Net())
                  self.optimizer = Lion(self.net.parameters())
+    """,
+    "an update by hand": """
+         for seed in range(3):
+        -    model = Net().cuda()
+        +    model = devshim.replicate(Net())
+             for x in data:
+                 for p in model.parameters():
+                     p.data -= 0.1 * p.grad
     """,
     "a step": """
         -loader = DataLoader(data, batch_size=4)

@@ -2,9 +2,11 @@
 
 import errno
 import importlib.util
+import io
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -105,6 +107,13 @@ def test_notes_have_the_line_numbers_of_the_file_on_disk(folder, capsys):
         noted = [int(line.split(":")[1]) for line in capsys.readouterr().err.splitlines() if line.startswith("a.py:")]
         lines = enumerate(script.read_text().splitlines(), 1)
         assert noted == [number for number, line in lines if "Stream" in line]
+
+
+def test_a_terminal_that_lacks_a_character(folder, monkeypatch):
+    (folder / "a.py").write_bytes(f"{BEFORE}# é\n".encode())
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["--write", "a.py"]) == 0
+    assert (folder / "a.py").read_bytes() == f"{AFTER}# é\n".encode()
 
 
 def test_a_failed_write_leaves_the_file_whole(folder, monkeypatch, capsys):

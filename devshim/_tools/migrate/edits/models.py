@@ -6,6 +6,7 @@ model is built, initialised and loaded, whether or not a move was skipped. So th
 
 import ast
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import devices
@@ -44,14 +45,13 @@ def edit_models(program: Program, editor: Editor) -> None:
     wrappers = _replace_wrappers(program, editor)
     if any(not program.tests_around(wrapper) for wrapper in wrappers) or program.methods("parameters"):
         return
-    done: list[ast.expr] = []
-    for statement in _optimizer_statements(program):
-        block = program.block(statement)
-        done = [model for model in done if program.block(model) is block]
-        for model in _trained_models(program, statement):
-            if not any(program.is_same_variable(model, other) for other in done):
-                done.append(model)
-                _replicate(program, editor, model, statement)
+    trained = [(each, model) for each in _optimizer_statements(program) for model in _trained_models(program, each)]
+    done: list[tuple[ast.stmt, ast.expr]] = []
+    for statement, model in (*trained, *_models_updated_by_hand(program)):
+        beside = [other for place, other in done if program.block(place) is program.block(statement)]
+        if not any(program.is_same_variable(model, other) for other in beside):
+            done.append((statement, model))
+            _replicate(program, editor, model, statement)
 
 
 def _replace_wrappers(program: Program, editor: Editor) -> list[ast.Call]:
@@ -103,6 +103,22 @@ def _trained_models(program: Program, optimizer: ast.stmt) -> list[ast.expr]:
     return [owner for owner in owners if _is_evaluated(program, owner) and _is_model(program, owner)]
 
 
+def _models_updated_by_hand(program: Program) -> Iterator[tuple[ast.stmt, ast.expr]]:
+    """Find `for p in model.parameters(): p -= lr * p.grad`. The training loop around it stands for the optimizer."""
+    for update in program.all(ast.For):
+        model = receiver(update.iter, "parameters")
+        if model is None or not re.search(r"(-=|\.add_\(|\.sub_\().*\.grad\b", program.code(update)):
+            continue
+        loops = [
+            outer
+            for outer in program.ancestors(update)
+            if isinstance(outer, ast.For | ast.While) and program.scope[outer] is program.scope[update]
+            if not any(outer in program.ancestors(binding) for binding in program.bindings(model))
+        ]
+        if loops:
+            yield loops[-1], model
+
+
 def _is_evaluated(program: Program, variable: ast.expr) -> bool:
     """Tell whether a variable surely has a value before its statement runs."""
     statement = program.statement(variable)
@@ -133,27 +149,28 @@ def _builds_model(program: Program, node: ast.AST) -> bool:
 
 
 def _replicate(program: Program, editor: Editor, model: ast.expr, optimizer: ast.stmt) -> None:
-    """Replicate a model on the device that the program has chosen for it."""
+    """Replicate a model on the device that the program has chosen for it. If that is unclear, it stays put."""
     name = program.code(model)
     block = program.block(optimizer)
-    moves = [move for statement in block if (move := _move_of(program, model, statement))]
-    if not moves:
-        editor.insert_before(optimizer, f"devshim.replicate({name}, device=next({name}.parameters()).device)")
-        return
-    move = moves[-1]
-    moved = program.code(move.moved)
-    device = f", device={program.code(move.device)}" if move.device else ""
-    move_index, optimizer_index = block.index(program.statement(move.call)), block.index(optimizer)
-    between = [node for statement in block[move_index + 1 : optimizer_index] for node in ast.walk(statement)]
-    is_used_between = any(isinstance(node, ast.expr) and program.is_same_variable(node, model) for node in between)
-    if move_index < optimizer_index and not is_used_between:
-        editor.replace(move.call, f"devshim.replicate({moved}{device})")
-        return
-    if receiver(move.call, "to"):  # On XLA, `.to` makes new parameters. That unties weights, and strands an optimizer.
-        editor.replace(move.call, f"devshim.to_device({moved}{device})")
-    if device and move_index > optimizer_index:  # That device may have no value yet.
-        device = f", device=next({name}.parameters()).device"
+    position = block.index(optimizer)
+    device = f", device=next({name}.parameters()).device"
+    if moves := [move for statement in block if (move := _move_of(program, model, statement))]:
+        move = moves[-1]
+        move_position = block.index(program.statement(move.call))
+        destination = f", device={program.code(move.device)}" if move.device else ""
+        if move_position < position:
+            device = destination
+            if not _mentions(program, block[move_position + 1 : position], model):
+                editor.replace(move.call, f"devshim.replicate({program.code(move.moved)}{device})")
+                return
+        if receiver(move.call, "to"):  # On XLA it makes new parameters, which unties weights and strands an optimizer.
+            editor.replace(move.call, f"devshim.to_device({program.code(move.moved)}{destination})")
     editor.insert_before(optimizer, f"devshim.replicate({name}{device})")
+
+
+def _mentions(program: Program, statements: list[ast.stmt], variable: ast.expr) -> bool:
+    nodes = [node for statement in statements for node in ast.walk(statement) if isinstance(node, ast.expr)]
+    return any(program.is_same_variable(node, variable) for node in nodes)
 
 
 def _move_of(program: Program, model: ast.expr, statement: ast.stmt) -> _Move | None:

@@ -52,8 +52,10 @@ def edit_moves(program: Program, editor: Editor) -> None:
         if given is None:
             continue
         if "non_blocking" in given:
-            option = program.code(given["non_blocking"])
-            editor.replace(call, f"{program.operand(moved)}.to(devshim.device(), non_blocking={option})")
+            option = f"non_blocking={program.code(given['non_blocking'])}"
+            editor.replace(call, f"{program.operand(moved)}.to(devshim.device(), {option})")
+        elif last_name(given.get("device")) == "device":  # The program may pass this variable to `.to` as well.
+            editor.replace(call, f"devshim.to_device({program.code(moved)}, {program.code(given['device'])})")
         else:
             editor.replace(call, f"devshim.to_device({program.code(moved)})")
 
