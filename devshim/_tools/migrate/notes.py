@@ -12,7 +12,7 @@ from .edits.models import DDP
 from .edits.storage import is_open_file
 from .edits.training import DEVICE_SEEDS
 from .program import Program
-from .ranks import is_under_rank_test
+from .ranks import has_rank_test, is_under_rank_test, mentions_rank
 from .tree import FUNCTIONS, Positioned, constant, keyword_value, last_name
 
 Notes = Iterator[tuple[Positioned, str]]
@@ -141,12 +141,17 @@ def unseen_by_verify(program: Program) -> Notes:
             yield call, "every rank will log here. Put this and each call that logs under `if devshim.is_main():`."
         elif constant(keyword_value(call, "download")) is True and not _runs_alone(program, call):
             yield call, "all ranks would download this at once. Put it under `with devshim.main_first():`."
-        elif name == "torch.save" and _writes_to_open_file(program, call) and not _runs_alone(program, call):
-            yield call, "all ranks would write this at once. Open and write the file under `if devshim.is_main():`."
+        elif name == "torch.save" and _is_unguarded_save(program, call) and not _runs_alone(program, call):
+            yield (
+                call,
+                "all ranks would write this at once. Put it, and any open() for it, under `if devshim.is_main():`.",
+            )
 
 
-def _writes_to_open_file(program: Program, save: ast.Call) -> bool:
-    return any(is_open_file(program, file) for file in save.args[1:2]) and "BytesIO" not in program.text
+def _is_unguarded_save(program: Program, save: ast.Call) -> bool:
+    """A file that tests the rank may guard the function around the call. One with a buffer may write no file."""
+    is_open = any(is_open_file(program, file) for file in save.args[1:2])
+    return (is_open or not has_rank_test(program)) and not mentions_rank(save) and not program.references("io.BytesIO")
 
 
 def _runs_alone(program: Program, node: ast.AST) -> bool:

@@ -82,6 +82,10 @@ CASES = {
                 torch.save(model, file)
         """,
     ),
+    "a save that shares its line": (
+        "if best: torch.save(model, path)  #! if devshim.is_main():",
+        "if best and devshim.is_main(): torch.save(model, path)",
+    ),
     "two GPUs": ('x.to("cuda:0")\nx.to("cuda:1")  #! devshim.shard(model)', "x.to(devshim.device())"),
     "a framework": ("import lightning\nlightning.Trainer()  #! devshim.backward(loss)", "devshim.backward(loss)"),
     "a star import": ("from torch.cuda import *  #! import name", "from torch.cuda import empty_cache"),
