@@ -3,10 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from ._checkpoint import load, per_rank, save
+from ._checkpoint import load, per_rank, save, state_dict
 from ._data import Batches, loader, split
 from ._launch import spawn
 from ._ops.autocast import autocast
+from ._ops.averages import Averages
 from ._ops.barrier import barrier, main_first
 from ._ops.broadcast import broadcast
 from ._ops.console import print, progress
@@ -53,6 +54,7 @@ else:
 __version__ = "0.2.0"
 
 __all__ = [
+    "Averages",
     "BackendError",
     "BadIndexError",
     "Batches",
@@ -91,6 +93,7 @@ __all__ = [
     "solo",
     "spawn",
     "split",
+    "state_dict",
     "to_device",
     "verify",
     "world",

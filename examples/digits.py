@@ -24,7 +24,8 @@ def train(rank, train_set, test_set, epochs, checkpoint):
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     batches = devshim.loader(DataLoader(train_set, batch_size=64, shuffle=True))
     test_batches = devshim.loader(DataLoader(test_set, batch_size=128))
-    state = {"model": model, "optimizer": optimizer, "batches": batches, "rng": rng}
+    averages = devshim.Averages()
+    state = {"model": model, "optimizer": optimizer, "batches": batches, "averages": averages, "rng": rng}
     devshim.load(checkpoint, into=state, missing_ok=True)
     if batches.epoch:
         devshim.print(f"resuming from {checkpoint}, after epoch {batches.epoch}")
@@ -32,22 +33,26 @@ def train(rank, train_set, test_set, epochs, checkpoint):
     for epoch in range(batches.epoch, epochs):
         for x, y in batches:
             optimizer.zero_grad()
-            devshim.backward(F.cross_entropy(model(x), y))
+            loss = F.cross_entropy(model(x), y)
+            devshim.backward(loss)
             optimizer.step()
-            devshim.mark_step()
+            averages.add(loss=loss)
             devshim.save(state, checkpoint, every=60)
-        devshim.save(state, checkpoint)
         if (epoch + 1) % 5 == 0:
-            loss, correct = evaluate(model, test_batches)
-            devshim.print(f"epoch {epoch + 1:2}: test loss {loss:.4f}, {correct} of {len(test_set)} right")
-    return evaluate(model, test_batches)[1]
+            train_loss, test_loss = averages.result()["loss"], evaluate(model, test_batches)["loss"]
+            devshim.print(f"epoch {epoch + 1:2}: training loss {train_loss:.4f}, test loss {test_loss:.4f}")
+        averages.reset()
+        devshim.save(state, checkpoint)
+    return evaluate(model, test_batches)["accuracy"]
 
 
 @torch.no_grad()
 def evaluate(model, batches):
-    gathered = [devshim.gather((model(x), y)) for x, y in batches]
-    logits, labels = (torch.cat(parts) for parts in zip(*devshim.to_device(gathered, "cpu")))
-    return F.cross_entropy(logits, labels).item(), int((logits.argmax(1) == labels).sum())
+    averages = devshim.Averages()
+    for x, y in batches:
+        logits = model(x)
+        averages.add(loss=F.cross_entropy(logits, y), accuracy=logits.argmax(1) == y)
+    return averages.result()
 
 
 def main():
@@ -63,8 +68,8 @@ def main():
     train_set, test_set = random_split(digits, [0.8, 0.2], torch.Generator().manual_seed(0))
     with tempfile.TemporaryDirectory() as folder:
         args = (train_set, test_set, options.epochs, options.checkpoint or f"{folder}/digits.pt")
-        correct = devshim.spawn(train, args, nprocs=options.nprocs, backend=options.backend)[0]
-    devshim.print(f"test accuracy: {correct / len(test_set):.2%}")
+        accuracy = devshim.spawn(train, args, nprocs=options.nprocs, backend=options.backend)[0]
+    devshim.print(f"test accuracy: {accuracy:.2%}")
 
 
 if __name__ == "__main__":

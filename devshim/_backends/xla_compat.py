@@ -35,6 +35,21 @@ def register_device_module(module: types.ModuleType) -> None:
     torch._register_device_module("xla", module)
 
 
+def call_autograd_kernel(operator: Any, *args: Any) -> Any:
+    """Call the kernel that all devices share, past one that was registered for XLA. Only torch 2.9 has a public way."""
+    return operator._op_dk(torch._C.DispatchKey.Autograd, *args)
+
+
+def has_autocast_kernel(name: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastXLA")
+
+
+def without_autocast() -> Any:
+    """Like `torch.autocast("xla", enabled=False)`, which takes ten times as long."""
+    key: Any = torch._C._parse_dispatch_key("AutocastXLA")
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key))
+
+
 def call_before_checkpoint_recomputes(hook: Callable[[object], None]) -> None:
     """Pass `hook` the inputs of each block that `torch.utils.checkpoint` runs again. Neither form has such a hook."""
     checkpoint: Any = importlib.import_module("torch.utils.checkpoint")

@@ -3,8 +3,11 @@
 - `torch.utils.checkpoint` looks for `torch.xla`, as it does for `torch.cuda`, to repeat a block's dropout.
 - The backward pass of batch normalisation fails in eval mode, as in fine-tuning with frozen statistics.
 - Batch normalisation's running variance is the biased estimate, so a trained model evaluates differently.
+- Under `autocast`, attention and a few other operators don't convert their inputs, and fail on mixed dtypes.
+- A slice that begins before the start, as `x[:, -n:]` does on a short sequence, is an error.
 - `torch.compile`'s default backend has no code for XLA.
-- `torch.inference_mode()` can't work on XLA, and its error doesn't say so.
+- `torch.inference_mode()` can't work on XLA, and its error doesn't say so. Nor does that of an exporter, such as
+  `save_pretrained`, which looks for a tensor's memory.
 
 No patch changes anything for tensors on other devices.
 """
@@ -19,9 +22,18 @@ from typing import Any
 import torch
 
 from .._utils import pytree
+from .._utils.errors import EXPORT_CURE
 from . import xla_compat
 
 _INFERENCE_MODE_ERROR = "Cannot set version_counter for inference tensor"
+# The operators that autocast converts on both the CPU and CUDA, and not on XLA. None stands for the low precision.
+_AUTOCAST_DTYPES = {
+    "scaled_dot_product_attention": None,
+    "linalg_vecdot": None,
+    "grid_sampler": torch.float32,
+    "huber_loss": torch.float32,
+    "poisson_nll_loss": torch.float32,
+}
 
 
 @functools.cache
@@ -32,8 +44,15 @@ def install() -> torch.library.Library:
     xla_compat.call_before_checkpoint_recomputes(_keep_from_merging)
     xla_compat.skip_inductor_for_xla_graphs()
     _explain_inference_mode_errors()
+    _explain_storage_errors()
     library = torch.library.Library("aten", "IMPL")
     library.impl("batch_norm", _batch_norm, "AutogradXLA")
+    library.impl("slice.Tensor", _slice, "AutogradXLA")
+    for name, dtype in _AUTOCAST_DTYPES.items():
+        if not xla_compat.has_autocast_kernel(name):
+            library.impl(
+                name, functools.partial(_autocast, getattr(torch.ops.aten, name).default, dtype), "AutocastXLA"
+            )
     return library
 
 
@@ -74,11 +93,41 @@ def _explain_inference_mode_errors() -> None:
     torch.inference_mode.__exit__ = exit_with_hint  # type: ignore[method-assign]
 
 
+def _explain_storage_errors() -> None:
+    stock_data_ptr = torch.UntypedStorage.data_ptr
+
+    def data_ptr(storage: torch.UntypedStorage) -> int:
+        try:
+            return stock_data_ptr(storage)
+        except RuntimeError as error:
+            raise RuntimeError(f"{error}\ndevshim: a tensor on XLA has no memory to read. {EXPORT_CURE}") from None
+
+    torch.UntypedStorage.data_ptr = data_ptr  # type: ignore[method-assign, assignment]
+
+
 def _keep_from_merging(inputs: object) -> None:
     """XLA would see that a recomputation repeats the forward pass, and keep the activations after all."""
     on_xla = [leaf for leaf in pytree.leaves(inputs) if isinstance(leaf, torch.Tensor) and leaf.device.type == "xla"]
     if on_xla:
         sys.modules["torch_xla"].core.xla_model.optimization_barrier_(on_xla)
+
+
+def _autocast(operator: Any, dtype: torch.dtype | None, *args: Any, **kwargs: Any) -> Any:
+    def convert(value: Any) -> Any:
+        is_eligible = isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype is not torch.float64
+        return value.to(dtype or torch.get_autocast_dtype("xla")) if is_eligible else value
+
+    with xla_compat.without_autocast():
+        return operator(*map(convert, args), **{name: convert(value) for name, value in kwargs.items()})
+
+
+def _slice(tensor: torch.Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
+    """Takes the place of `aten::slice`."""
+    if start is not None and start < 0:
+        start = max(start, -tensor.size(dim))
+    if end is not None and end < 0:
+        end = max(end, -tensor.size(dim))
+    return xla_compat.call_autograd_kernel(torch.ops.aten.slice.Tensor, tensor, dim, start, end, step)
 
 
 def _batch_norm(

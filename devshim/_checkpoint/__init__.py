@@ -5,8 +5,9 @@ them into bytes (`archive.py`), and stores those in one step (`storage.py`). `lo
 ranks (`reading.py`), checks them against the live objects (`restore.py`), and then changes those (`changes.py`).
 """
 
+from .export import state_dict
 from .load import load
 from .per_rank import per_rank
 from .save import save
 
-__all__ = ["load", "per_rank", "save"]
+__all__ = ["load", "per_rank", "save", "state_dict"]

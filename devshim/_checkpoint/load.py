@@ -10,6 +10,7 @@ from .._backends.sharding import is_spread
 from .._runtime import Call, current_context
 from .._runtime.exclusive import collective
 from .._runtime.hooks import TOOL_HOOKS
+from .._runtime.loader_workers import follow_new_workers
 from .._runtime.loaders import LiveLoaders
 from .._runtime.training_calls import Training, watch_optimizers
 from . import storage
@@ -51,9 +52,10 @@ def load(path: str | os.PathLike[str], into: Any = None, *, missing_ok: bool = F
     check_into(into)
     context = current_context()
     context.state(LiveLoaders).num_loads += 1
+    follow_new_workers()
     live = list(live_objects(into))
     watch_optimizers([each for each in live if isinstance(each, torch.optim.Optimizer)])
-    context.state(Training).watch_weights(tensor for each in live for tensor in _weights_of(each))
+    context.state(Training).watch_weights(live)
     is_sharded_here = context.world_size > 1 and any(is_spread(tensor) for each in live for tensor in _tensors_of(each))
     raise_on_all_ranks(context, Call("load()", (f"path={path!r}",)), context.state(BackgroundWriter).finish())
     is_sharded = context.channel.all_reduce(Call("load(), choosing who reads"), is_sharded_here, any)
@@ -66,10 +68,6 @@ def load(path: str | os.PathLike[str], into: Any = None, *, missing_ok: bool = F
             return into
         raise
     return restore(context, into, file, path)
-
-
-def _weights_of(live: Any) -> list[torch.Tensor]:
-    return list(live.parameters()) if isinstance(live, nn.Module) else [live] if torch.is_tensor(live) else []
 
 
 def _tensors_of(live: Any) -> list[torch.Tensor]:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._ops import seed
+from .._ops import averages, seed
 from .._runtime import Call, RankContext
 from .._runtime.loaders import SavedLoader
 from .._utils import pytree
@@ -48,6 +48,11 @@ from .walk import find_copied_state, holds_live_object
 
 # Gives the value that takes the place of a live one, in the last stage. It is None where that was restored in place.
 _Replacement = Callable[[], Any] | None
+# A backup of these would need every rank and the device. Nothing that may fail comes after them, so they need none.
+_LOADED_LAST: dict[type, tuple[str, int]] = {
+    seed.Generators: ("generators", seed.STATE_VERSION),
+    averages.Averages: ("averages", averages.STATE_VERSION),
+}
 
 
 def check_into(into: Any) -> None:
@@ -240,9 +245,8 @@ class _Planner:
             plan_module(changes, live, saved, path)
         elif isinstance(live, torch.optim.Optimizer):
             plan_optimizer(changes, live, saved, path)
-        elif isinstance(live, seed.Generators):
-            # A backup would need every rank and the device. Nothing that may fail comes after them, so they need none.
-            _check_header(saved, "generators", seed.STATE_VERSION, path)
+        elif type(live) in _LOADED_LAST:
+            _check_header(saved, *_LOADED_LAST[type(live)], path)
             changes.last_loads.append(RiskyLoad(path, lambda: saved, lambda: lambda: None, live.load_state_dict))
         elif isinstance(live, SavedLoader):
             self._plan_loader(live, saved, path)

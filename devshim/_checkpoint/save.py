@@ -163,9 +163,7 @@ def _finish_earlier_write(context: RankContext, is_last_chance: bool) -> None:
 def _write(
     context: RankContext, obj: object, path: str, in_background: bool, stop_signal: signal.Signals | None
 ) -> None:
-    snapshot = Snapshot(context, obj)
-    raise_on_all_ranks(context, Call("save(), with what it stores", _collective_parts(snapshot)), snapshot.refusal)
-    fault = describe_differences(context, snapshot) or next(iter(snapshot.loop_refusals), None)
+    snapshot, fault = take_snapshot(context, obj, "save()")
     in_background = in_background and fault is None
     contents = collect_on_rank_zero(context, snapshot, must_copy=in_background)
     error = None
@@ -178,6 +176,13 @@ def _write(
     raise_on_all_ranks(context, Call("save(), until rank 0 has written"), error)
     if fault is not None:
         raise CheckpointError(f"{fault} No work is lost: {path} has been written.")
+
+
+def take_snapshot(context: RankContext, obj: object, name: str) -> tuple[Snapshot, str | None]:
+    """Return this rank's view of `obj`, and why a run could not resume from it. All ranks must call this."""
+    snapshot = Snapshot(context, obj)
+    raise_on_all_ranks(context, Call(f"{name}, with what it stores", _collective_parts(snapshot)), snapshot.refusal)
+    return snapshot, describe_differences(context, snapshot) or next(iter(snapshot.loop_refusals), None)
 
 
 def _collective_parts(snapshot: Snapshot) -> tuple[str, ...]:

@@ -48,7 +48,7 @@ def _parts(value: Any, depth: int = 0) -> Iterator[Any]:
 def find_copied_state(value: Any) -> str | None:
     """If `value` holds the result of a `state_dict()` in place of its owner, say what kind of owner that is."""
     for part in _parts(value):
-        if (kind := kind_of_state(part)) in ("loader", "generators"):
+        if (kind := kind_of_state(part)) in ("loader", "generators", "averages"):
             return kind
         for owner, keys in _COPIED_STATES.items():
             if isinstance(part, Mapping) and keys <= part.keys():

@@ -23,6 +23,7 @@ from .._ops.seed import own_torch_seed
 from .._ops.to_device import choose_target
 from .._runtime import Call, RankContext, current_context
 from .._runtime.hooks import TOOL_HOOKS
+from .._runtime.loader_workers import follow_new_workers
 from .._runtime.loaders import LiveLoaders, SavedLoader
 from .._utils.arguments import check_int
 from .._utils.errors import CheckpointError
@@ -110,6 +111,8 @@ class Batches(SavedLoader):
         context = current_context()
         opener = SweepOpener(options)
         opener.source.check_world_size(context.world_size)
+        if opener.source.num_workers or not opener.source.is_data_loader:
+            follow_new_workers()
         seed = _choose_seed(context, opener.source)
         opener.adopt_history(seed)
 
@@ -246,6 +249,10 @@ class Batches(SavedLoader):
 
     def _note_save(self) -> None:
         self._state.tracker.note_save()
+
+    def _is_awaited(self) -> bool:
+        resume = self._state.tracker.resume
+        return resume is not None and resume.is_awaited and not resume.has_trained_since
 
     def _is_in_last_batch(self) -> bool:
         return self._state.tracker.current()[1] is Phase.LAST_BATCH

@@ -56,6 +56,7 @@ class PassReader:
         self._steps = loader.opener.options.steps
         self._max_steps = min(filter(None, (self._steps, TOOL_HOOKS.max_steps_per_pass)), default=None)
         self._target = choose_target(context, loader.opener.options.device)
+        self._batches = current_batches(context)
         self._sweep: Sweep | None = None
         self._is_in_step = False
         self._is_released = False
@@ -188,8 +189,7 @@ class PassReader:
             current.first_batches += [reference] if reference else []
         if current.position.step == self._steps:
             self._pause_sweep()
-        if self._context.world_size > 1:
-            self._record_batch(local)
+        self._record_batch(local)
         self._is_in_step = True
         show_batch_to_tools(local.batch, current.position.step - 1, source.per_rank or not source.is_split)
         return local
@@ -206,18 +206,16 @@ class PassReader:
         self._sweep = None
 
     def _record_batch(self, local: LocalBatch) -> None:
-        source = self._loader.opener.source
-        label = f"batch {self._pass.position.step - 1} of the loader's epoch {self._tracker.epochs_finished}"
-        is_aside = self._tracker.is_inside_counted_pass() and not self._pass.counts
-        if source.is_split:
-            info = BatchInfo(local.local_size, local.global_size, label)
-        elif not is_aside:
-            local_size = guess_num_samples(local.batch) if local.local_size is None else local.local_size
-            # Ranks with data of their own may skip a batch or start over when they like.
-            info = BatchInfo(local_size, None, label if source.has_distributed_sampler else None)
-        else:
+        source, current = self._loader.opener.source, self._pass
+        has_peers = self._context.world_size > 1
+        if has_peers and not source.is_split and not current.counts and self._tracker.is_inside_counted_pass():
             return  # This rank may be the only one to peek.
-        current_batches(self._context).add(id(self), info)
+        label = None
+        # Ranks with data of their own may skip a batch or start over when they like.
+        if has_peers and (source.is_split or source.has_distributed_sampler):
+            label = f"batch {current.position.step - 1} of the loader's epoch {self._tracker.epochs_finished}"
+        local_size = guess_num_samples(local.batch) if local.local_size is None else local.local_size
+        self._batches.add(id(self), BatchInfo(local_size, local.global_size if source.is_split else None, label))
 
     def _run_out(self) -> None:
         current = self._pass
@@ -248,9 +246,7 @@ class PassReader:
         if self._pass.counts:
             loader.opener.history.sweeps = self._pass.position.sweeps
         context.state(RepeatedPasses).on_end(self._pass.number)
-        if context.world_size == 1:
-            return
-        batches = current_batches(context)
+        batches = self._batches
         # After a loop inside the training step, the step's own batch is the current one again.
         if (has_run_out or self._pass.num_batches > 1) and len(batches.by_source) > 1:
             batches.remove(id(self))

@@ -100,6 +100,7 @@ class LoopWatch:
         self._loaders = context.state(LiveLoaders)
         self._watches = context.state(_AllWatches)
         self._problem: str | None = None
+        self._is_saving = False
         self._is_replaying: Callable[[], bool] | None = None
 
         self._lines: list[str] = []  # Those of the training loops, with the latest last.
@@ -122,6 +123,10 @@ class LoopWatch:
         if self._loops_in_turns and self._has_two_loops_in_an_epoch and does_it_matter:
             self._refuse(_TWO_LOOPS.format(*self._loops_in_turns))
         return self._problem
+
+    @property
+    def is_watching_batches(self) -> bool:
+        return self._is_replaying is not None
 
     def refuse_if_inexact(self) -> None:
         if (problem := self.problem()) and self.is_saved:
@@ -183,15 +188,21 @@ class LoopWatch:
             num_calls = training.count() - count_at_end
             if ended.counts:
                 return num_calls >= (1 if is_nested else _CALLS_AFTER_A_PASS) and are_kept()
+            # Such a pass is no epoch, and a save among its batches has no position. A save after them is exact.
             passes.note_training(training)
-            return num_calls > 0 and not is_nested and passes.last_counted < ended.number and are_kept()
+            does_it_matter = self.was_epoch_read or self._is_saving
+            return (
+                does_it_matter and num_calls > 0 and not is_nested and passes.last_counted < ended.number and are_kept()
+            )
 
         if are_kept():
             self._is_replaying = is_replaying
             training.check_next_calls(self)  # The program may never call the loader again, nor `save`.
 
     def on_save(self, inside: Pass | None) -> None:
-        self.is_saved = True
+        self.is_saved = self._is_saving = True
+        self.problem()
+        self._is_saving = False
         self._was_saved_inside_a_pass |= inside is not None
         self._was_saved_since_training |= inside is None
         if inside is not None and inside.num_batches and inside.thread != threading.get_ident():

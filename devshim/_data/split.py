@@ -56,10 +56,9 @@ def split(value: T, dim: int = 0) -> T:
     num_samples = max(lengths.values())
     share = share_of(num_samples, context.rank, context.world_size)
     result: T = pytree.map_leaves(lambda leaf: _take(leaf, share, dim), value, _is_list_of_samples)
-    if context.world_size > 1:
-        if _is_time_to_compare(context, value):
-            check_same_value(context, value)
-        _record(context, BatchInfo(share.stop - share.start, num_samples, f"a split batch of {num_samples} samples"))
+    if context.world_size > 1 and _is_time_to_compare(context, value):
+        check_same_value(context, value)
+    _record(context, BatchInfo(share.stop - share.start, num_samples, f"a split batch of {num_samples} samples"))
     spread_batch(context.backend, result, dim)
     show_batch_to_tools(result, whole=value)
     return result

@@ -8,7 +8,7 @@ becomes the loader's once it counts. So nothing has to be known when a pass begi
 import threading
 
 from .._runtime import RankContext
-from .._runtime.training_calls import Training
+from .._runtime.training_calls import Training, watch_steps_while_alive
 from .._utils.errors import CheckpointError
 from .._utils.frames import user_line
 from . import refusals
@@ -37,6 +37,7 @@ class Tracker:
         self._can_go_back = can_go_back
         self._training = context.state(Training)
         self._all = context.state(AllPasses)
+        watch_steps_while_alive(self)
 
         self._main: Pass | None = None  # The last pass that counted.
         self._position = position  # While `_main` is open, that has the loader's position instead.
@@ -234,7 +235,9 @@ class Tracker:
         """Whether a `save` that doesn't write would change anything, so that it is worth looking for this loader."""
         self._all.note_training(self._training)
         is_undecided = bool(self._reading) and not self._reading[-1].counts
-        return is_undecided or (not self.watch.is_saved and self.watch.problem() is not None)
+        return (
+            is_undecided or self.watch.is_watching_batches or (not self.watch.is_saved and bool(self.watch.problem()))
+        )
 
     def note_save(self) -> None:
         self._all.note_training(self._training)

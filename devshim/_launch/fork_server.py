@@ -6,6 +6,7 @@ the caller's script again, and fixes its imports and variables once for the whol
 
 import atexit
 import fcntl
+import functools
 import gc
 import importlib
 import json
@@ -45,6 +46,7 @@ def start_reaper(plan: LaunchPlan, extra_imports: Sequence[str], descriptors: re
         if plan.preload in _servers and not _servers[plan.preload].is_usable(import_variables):
             _servers.pop(plan.preload).close()
         if plan.preload not in _servers:
+            _prepare_for_exit_and_fork()
             _servers[plan.preload] = _ForkServer(plan, import_variables)
         server = _servers.pop(plan.preload)  # If this is interrupted, the next launch must not get the answer.
         try:
@@ -142,7 +144,6 @@ def serve(descriptor: int, preload: Sequence[str]) -> None:
             os.close(received)
 
 
-@atexit.register
 def _close_servers() -> None:
     while _servers:
         _, server = _servers.popitem()
@@ -157,4 +158,7 @@ def _disown_servers() -> None:
         server.disown()
 
 
-os.register_at_fork(after_in_child=_disown_servers)
+@functools.cache
+def _prepare_for_exit_and_fork() -> None:
+    atexit.register(_close_servers)
+    os.register_at_fork(after_in_child=_disown_servers)

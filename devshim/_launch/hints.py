@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .._runtime import RankContext
 from .._runtime.loaders import ResumeNotes
+from .._utils.errors import EXPORT_CURE
 
 
 class _Hint(NamedTuple):
@@ -50,6 +51,7 @@ _HINTS = (
         "A sharded model's parameters are whole only while the model, or their block, is being called. Use them inside "
         "forward(), and keep replicated parameters out of a sharded model's optimizer and clipping.",
     ),
+    _Hint("invalid python storage", _has_several_ranks, EXPORT_CURE),
     _Hint(
         "FSDP does not support deepcopy",
         _has_several_ranks,
@@ -74,12 +76,6 @@ _HINTS = (
         "Unsupported device type 'xla'. Supported device types",
         _is_lazy,
         "Hugging Face's kernels have no version for XLA. Pass use_kernels=False to from_pretrained().",
-    ),
-    _Hint(
-        "Value out of range (expected to be in range of",
-        _is_lazy,
-        "If this line has a slice such as x[:, -n:], XLA refuses it where x has fewer than n entries. Write "
-        "x[:, max(x.size(1) - n, 0):].",
     ),
     _Hint(
         "XLA device type not an accelerator",

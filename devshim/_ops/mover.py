@@ -92,7 +92,7 @@ class Mover:
             self._move_in_place(tensor)
         if old_devices != [parameter.device for parameter in module.parameters()]:
             stale_optimizers.update_at_next_step(module, functools.partial(_move_state_to_parameter, self._dtype))
-        current_context().state(Training).watch_weights(module.parameters())
+        current_context().state(Training).watch_weights(module if isinstance(module, nn.ParameterList) else [module])
         if has_own_to(module):  # Only the module knows of an RNN's flat weights, or a metric's states.
             _call_own_to(module, self._device)
 

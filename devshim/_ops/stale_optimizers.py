@@ -1,10 +1,10 @@
 """Finds optimizers whose state was left behind when `to_device` moved their module.
 
 Adagrad has state from the start, and any optimizer has after a step or a load. Nothing leads from a parameter to its
-optimizer, so each optimizer is looked at when it next steps, through torch's global step hook.
+optimizer, so if anything but its module refers to a parameter, each optimizer is looked at when it next steps.
 """
 
-import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -13,27 +13,45 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
+
+from .._utils.step_hooks import GlobalStepHook
 
 # Takes a parameter, its state and its parameter group.
 MoveState = Callable[[torch.Tensor, dict[str, Any], dict[str, Any]], None]
 
-_lock = threading.Lock()  # Replica threads share the two collections below.
-_moved_modules = WeakIdKeyDictionary()  # From a module to its `MoveState`.
+_lock = threading.RLock()  # Replica threads share the two collections below.
+# The `MoveState` of each moved module, with the ids of the parameters that no optimizer has stepped since.
+_moved_modules: dict["weakref.ref[nn.Module]", tuple[MoveState, set[int]]] = {}
 _checked_optimizers: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()  # Since the last move.
 
 
 def update_at_next_step(module: nn.Module, move_state: MoveState) -> None:
     """Have `move_state` called for each of the module's parameters whose optimizer state is on another device."""
+    if held := _parameters_held_elsewhere(module):
+        with _lock:
+            _moved_modules[weakref.ref(module, _forget)] = move_state, held
+            _checked_optimizers.clear()
+            _HOOK.install()
+
+
+def _parameters_held_elsewhere(module: nn.Module) -> set[int]:
+    def count_references(owner: nn.Module) -> dict[int, int]:
+        counts: dict[int, int] = {}
+        for _, parameter in list(owner.named_parameters(remove_duplicate=False)):
+            counts[id(parameter)] = (
+                counts.get(id(parameter), sys.getrefcount(parameter)) - 2
+            )  # Its module and this list.
+        return counts
+
+    (usual,) = count_references(nn.PReLU(device="meta")).values()
+    return {key for key, count in count_references(module).items() if count > usual}
+
+
+def _forget(module: "weakref.ref[nn.Module]", is_in_step: bool = False) -> None:
     with _lock:
-        _install_hook()
-        _moved_modules[module] = move_state
-        _checked_optimizers.clear()
-
-
-@functools.cache
-def _install_hook() -> None:
-    register_optimizer_step_pre_hook(_before_step)
+        _moved_modules.pop(module, None)
+        if not _moved_modules:
+            _HOOK.remove(is_in_step=is_in_step)
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -41,13 +59,17 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         return
     with _lock:
         _checked_optimizers.add(optimizer)
-        moves = list(_moved_modules.items())
-    move_by_id = {id(parameter): move_state for module, move_state in moves for parameter in module.parameters()}
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            state = optimizer.state.get(parameter, {})
-            if id(parameter) in move_by_id and _is_left_behind(state, parameter):
-                move_by_id[id(parameter)](parameter, state, group)
+        for module, (move_state, waiting) in list(_moved_modules.items()):
+            for group in optimizer.param_groups:
+                for parameter in (each for each in group["params"] if id(each) in waiting):
+                    if _is_left_behind(state := optimizer.state.get(parameter, {}), parameter):
+                        move_state(parameter, state, group)
+                    waiting.discard(id(parameter))
+            if not waiting:
+                _forget(module, is_in_step=True)
+
+
+_HOOK = GlobalStepHook(register_optimizer_step_pre_hook, _before_step)
 
 
 def _is_left_behind(state: dict[str, Any], parameter: torch.Tensor) -> bool:

@@ -19,7 +19,6 @@ from .batch_norm import set_synchronized
 from .reducer import LastingBuckets
 from .registry import Registry
 from .replicas import Replicas, watch_optimizers
-from .torch_wrappers import note_ddp_wrapper
 
 Replicable = TypeVar("Replicable", bound=nn.Module | torch.Tensor | list[Any] | tuple[Any, ...])
 
@@ -106,8 +105,6 @@ def _register(context: RankContext, module: nn.Module, is_loose: bool) -> None:
         registry.add_parameters(module.parameters())
     else:
         registry.add_module(module)
-    for submodule in module.modules():
-        note_ddp_wrapper(submodule)
     note_new_model(context)
 
 

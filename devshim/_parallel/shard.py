@@ -21,7 +21,7 @@ from .batch_norm import set_synchronized
 from .registry import Registry, register_sharded
 from .replicate import note_new_model, replicate
 from .shard_blocks import Blocks, find_blocks
-from .shard_guards import ShardedModelGuard, retire
+from .shard_guards import ShardedModelGuard, refuse_export_of_parts, retire
 from .shard_meta import MetaInitializer, UnfilledGuard, find_reset_method
 from .shard_tensors import patch_sharded_tensors
 
@@ -82,6 +82,7 @@ def shard(model: Module, *, blocks: Blocks = None, sync_batchnorm: bool = True) 
 def _register(context: RankContext, model: nn.Module, blocks: dict[str, nn.Module], sync_batchnorm: bool) -> None:
     patch_sharded_tensors()
     register_sharded(context, model, ShardedModelGuard(context, {"": model, **blocks}).around_backward)
+    refuse_export_of_parts(model)
     note_new_model(context)
     set_synchronized(context, model, sync_batchnorm)
 

@@ -17,7 +17,7 @@ from .._backends.sharding import is_spread
 from .._runtime import Call, RankContext, current_context
 from .._runtime.current_batch import current_batches
 from .._utils import compat, pytree
-from .._utils.errors import DevshimError, MismatchError
+from .._utils.errors import EXPORT_CURE, DevshimError, MismatchError
 from .replicas import REPLACED_BY_SHARD
 
 _SAME_BLOCKS_HINT = (
@@ -147,6 +147,22 @@ def _refuse_create_graph(grad: torch.Tensor) -> None:
 
 def _any_of_each(flags_by_rank: list[list[bool]]) -> list[bool]:
     return [any(flags) for flags in zip(*flags_by_rank)]
+
+
+def refuse_export_of_parts(model: nn.Module) -> None:
+    """Hugging Face's exporter would fail on the sharded weights, or wait for good in a collective that compares two."""
+    sharded_class: Any = type(model)  # FSDP2 has given the model a subclass of its own.
+    export = getattr(sharded_class, "save_pretrained", None)
+    if export is None or "save_pretrained" in vars(sharded_class):
+        return
+
+    @functools.wraps(export)
+    def save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("state_dict") is None:
+            raise DevshimError(f"Each rank holds only a part of a sharded model. {EXPORT_CURE}")
+        return export(self, *args, **kwargs)
+
+    sharded_class.save_pretrained = save_pretrained
 
 
 def retire(parameters: list[nn.Parameter]) -> None:

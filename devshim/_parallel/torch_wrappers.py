@@ -1,5 +1,7 @@
 """Recognises parameters whose gradients torch's DDP or FSDP averages, so that they aren't reduced twice."""
 
+import functools
+import gc
 import threading
 import weakref
 
@@ -12,13 +14,24 @@ _lock = threading.Lock()  # Replica threads share the dictionary below.
 _ddp_wrappers: "weakref.WeakKeyDictionary[nn.Module, set[int]]" = weakref.WeakKeyDictionary()
 
 
-def note_ddp_wrapper(module: nn.Module, *_: object) -> None:
+def _note_ddp_wrapper(module: nn.Module, *_: object) -> None:
     if isinstance(module, DistributedDataParallel):
         with _lock:
             _ddp_wrappers[module] = set()
 
 
+@functools.cache
+def _watch_for_wrappers() -> None:
+    """DDP leaves no mark on its parameters. A new one is seen when it adopts its module, and older ones by class."""
+    register_module_module_registration_hook(_note_ddp_wrapper)
+    for referrer in gc.get_referrers(DistributedDataParallel, *DistributedDataParallel.__subclasses__()):
+        if issubclass(type(referrer), nn.Module):
+            _note_ddp_wrapper(referrer)
+
+
 def ddp_parameter_ids() -> set[int]:
+    """Only several ranks call this."""
+    _watch_for_wrappers()
     if not _ddp_wrappers:
         return set()
     with _lock:
@@ -28,8 +41,3 @@ def ddp_parameter_ids() -> set[int]:
                 ids.update(map(id, wrapper.parameters()))
             all_ids |= ids
         return all_ids
-
-
-# DDP leaves no mark on its parameters, and may wrap a model before any call to devshim. It is seen when it adopts
-# its module.
-register_module_module_registration_hook(note_ddp_wrapper)

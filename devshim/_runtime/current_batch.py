@@ -1,4 +1,4 @@
-"""The batch that `loader` or `split` gave last, from which `backward` takes its default weight."""
+"""The batch that `loader` or `split` gave last, from which `backward` and `Averages` take their default weight."""
 
 import dataclasses
 import threading
@@ -22,7 +22,7 @@ class BatchInfo(NamedTuple):
 class CurrentBatches:
     """One rank's latest batch from each source, which is a loader's pass or `split`."""
 
-    # By the source's id, with the latest last. It is empty on one rank, where weights don't matter.
+    # By the source's id, with the latest last.
     by_source: dict[int, BatchInfo] = dataclasses.field(default_factory=dict)
     # The sources that have ended. Their batches count until any source gives another.
     ended_sources: list[int] = dataclasses.field(default_factory=list)
@@ -66,8 +66,12 @@ class CurrentBatches:
         return sizes
 
 
+class _BatchesOfSolo(CurrentBatches):
+    """A rank that works alone for a while must find its share of the step unchanged afterwards."""
+
+
 def current_batches(context: RankContext) -> CurrentBatches:
-    return context.state(CurrentBatches)
+    return context.state(CurrentBatches if context.parent is None else _BatchesOfSolo)
 
 
 def show_batch_to_tools(batch: Any, step: int | None = None, is_own: bool = False, whole: Any = None) -> None:

@@ -9,6 +9,7 @@ have usually started before the first `save(on_signal=True)`, so each forked one
 
 import ctypes
 import dataclasses
+import functools
 import multiprocessing
 import os
 import signal
@@ -57,6 +58,7 @@ _lock = threading.Lock()  # Replica threads may each start workers.
 
 def protect_loader_workers() -> None:
     """Make this process's DataLoader workers ignore the stop signals, those to come too. Call it once."""
+    follow_new_workers()
     flags = _get_flags()
     compat.call_before_daemon_children_are_ended(flags.is_exiting.set)
     flags.is_watching.set()
@@ -118,4 +120,7 @@ def _ignore_stop_signals() -> None:
         ctypes.CDLL(None).signal(int(number), ctypes.c_void_p(signal.SIG_IGN))
 
 
-register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
+@functools.cache
+def follow_new_workers() -> None:
+    """Call this before the workers start that a later `save(on_signal=True)` must protect."""
+    register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

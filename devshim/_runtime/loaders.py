@@ -26,6 +26,10 @@ class SavedLoader(abc.ABC):
         """Note a call of `save`, also one that doesn't write. Which passes count must not depend on a clock."""
 
     @abc.abstractmethod
+    def _is_awaited(self) -> bool:
+        """Whether it was loaded inside a training pass, which the program has yet to carry on with."""
+
+    @abc.abstractmethod
     def _is_in_last_batch(self) -> bool:
         """Whether a state saved now would resume as an empty pass."""
 

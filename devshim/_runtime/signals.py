@@ -5,6 +5,7 @@ Until a process begins to watch, these signals do to it what they always do.
 
 import atexit
 import dataclasses
+import functools
 import signal
 import threading
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from typing import Any
 
 from .._utils.frames import warn
 from .._utils.platforms import register_at_fork
-from .loader_workers import STOP_SIGNALS, protect_loader_workers
+from .loader_workers import STOP_SIGNALS, follow_new_workers, protect_loader_workers
 
 EXIT_CODE = 143
 
@@ -67,6 +68,7 @@ def received_stop_signal() -> int | None:
 def prepare_spawned_process(tell_launcher: Callable[[], None], ranks_are_threads: bool) -> None:
     """Call this on the main thread, before any rank runs. `tell_launcher` is called when watching begins."""
     _watch.tell_launcher = tell_launcher
+    follow_new_workers()
     # Otherwise it waits, because a handler in Python can't end a process whose main thread is stuck in native code.
     if ranks_are_threads:
         install_handlers(_notice)
@@ -95,6 +97,7 @@ class _Handler:
 
 def install_handlers(notice: Callable[[int], None]) -> bool:
     """Have each stop signal call `notice`, and end nothing. Return False if this thread may not arrange that."""
+    _prepare_for_exit_and_fork()
     for number in STOP_SIGNALS:
         current = signal.getsignal(number)
         is_set = isinstance(current, _Handler) and current.notice == notice
@@ -114,7 +117,6 @@ def remove_handlers(notice: Callable[[int], None] | None = None) -> None:
             signal.signal(number, signal.SIG_DFL if current.previous is None else current.previous)
 
 
-@atexit.register
 def _ignore_signals_during_exit() -> None:
     """Python drops its handlers before its slow teardown, when a further signal would change the exit code."""
     for number in STOP_SIGNALS:
@@ -129,4 +131,7 @@ def _stop_watching_in_child() -> None:
     remove_handlers()
 
 
-register_at_fork(after_in_child=_stop_watching_in_child)
+@functools.cache
+def _prepare_for_exit_and_fork() -> None:
+    atexit.register(_ignore_signals_during_exit)
+    register_at_fork(after_in_child=_stop_watching_in_child)

@@ -2,21 +2,25 @@
 
 They tell a training loop from a look at the data, and a step's end from its middle. A plain `loss.backward()` can't be
 seen, so a step marks one gradient of each optimizer with its version, and a later pass replaces or changes that one.
+
+Every optimizer's step is hooked while a loader lives, and from a `backward` to the next step. An optimizer that is
+saved or loaded gets a hook of its own.
 """
 
 import dataclasses
-import functools
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._utils import compat
+from .._utils.step_hooks import GlobalStepHook
 from .discovery import current_context
 
 _MARK = "_devshim_version_at_step"
@@ -59,17 +63,18 @@ class Training:
         self._check: weakref.ref[Check] | None = None
         self._last_call_to_check = 0
         self._calls = 0
-        self._weights = WeakIdKeyDictionary()
+        self._owners_of_weights = WeakIdKeyDictionary()
 
     def count(self) -> int:
         """Return the number of optimizer steps, backward passes and reductions of gradients so far."""
-        _install_hook()
         if _COMPILED.have_run:
             _COMPILED.have_run = False
             self._calls += 1
         return self._calls
 
     def note_call(self) -> None:
+        if self._calls == 0:
+            self._owners_of_weights.clear()
         self._calls += 1
         if self._calls <= self._last_call_to_check and self._check and (check := self._check()):
             check.refuse_if_inexact()
@@ -82,15 +87,22 @@ class Training:
     def has_unused_gradients(self) -> bool:
         return bool(TRAINING.optimizers) and has_backward_run_since_step(list(TRAINING.optimizers))
 
-    def watch_weights(self, tensors: Iterable[torch.Tensor]) -> None:
-        """A program that updates these by hand, after a plain `loss.backward()`, makes none of the calls above."""
-        for tensor in tensors if self._calls == 0 else ():
-            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.requires_grad:
-                self._weights[tensor] = None
+    def watch_weights(self, owners: Iterable[object]) -> None:
+        """A program that updates these modules or tensors by hand, after a plain `loss.backward()`, makes no call."""
+        for owner in owners if self._calls == 0 else ():
+            # A weak reference to a module's parameter would keep torch from swapping it.
+            if isinstance(owner, nn.Module) or (isinstance(owner, torch.Tensor) and owner.requires_grad):
+                self._owners_of_weights[owner] = None
 
     def describe_weights(self) -> object:
         """Return something for `have_weights_changed`, or None in a program that has made a training call."""
-        weights = [] if self.count() else [weight for weight in self._weights if weight.requires_grad]
+        owners = [] if self.count() else list(self._owners_of_weights)
+        tensors = (
+            each for owner in owners for each in (owner.parameters() if isinstance(owner, nn.Module) else [owner])
+        )
+        weights = [
+            tensor for tensor in tensors if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.requires_grad
+        ]
         if not weights:
             return None
         last = weights[-1]  # An update of `.data` leaves the version as it is.
@@ -113,16 +125,23 @@ def note_training() -> None:
 def note_backward() -> None:
     note_training()
     if not torch.compiler.is_compiling():
-        _install_hook()
+        _HOOK.install()
         TRAINING.step.backward_calls += 1
 
 
 def watch_optimizers(optimizers: list[Optimizer]) -> None:
     """Take these optimizers' present gradients as used, and notice later ones."""
-    _install_hook()
+    _hook_optimizers(optimizers)
     if optimizers:
         TRAINING.optimizers.update(optimizers)
         _mark_all_gradients()
+
+
+def _hook_optimizers(optimizers: list[Optimizer]) -> None:
+    for optimizer in optimizers:
+        if optimizer not in _hooked_optimizers:
+            _hooked_optimizers.add(optimizer)
+            optimizer.register_step_post_hook(_after_saved_optimizers_step)
 
 
 def has_backward_run_since_step(optimizers: list[Optimizer]) -> bool:
@@ -132,9 +151,15 @@ def has_backward_run_since_step(optimizers: list[Optimizer]) -> bool:
     """
     if TRAINING.step.backward_calls:
         return True
-    watched = [optimizer for optimizer in optimizers if optimizer in TRAINING.optimizers]
-    if not watched and _install_hook.cache_info().currsize and not any(optimizer.state for optimizer in optimizers):
+    seen = TRAINING.optimizers
+    watched = [each for each in optimizers if each in seen and (each in _hooked_optimizers or _loaders.count)]
+    if (
+        not any(each in seen for each in optimizers)
+        and _loaders.count
+        and not any(optimizer.state for optimizer in optimizers)
+    ):
         return True  # They have yet to take their first step.
+    _hook_optimizers(optimizers)
     watch_optimizers([optimizer for optimizer in optimizers if optimizer not in watched])
     first_gradients = (next(gradients_of(optimizer), None) for optimizer in watched)
     return TRAINING.step.has_marks and any(
@@ -154,7 +179,7 @@ def _mark_all_gradients() -> None:
             setattr(grad, _MARK, compat.version_of(grad))
 
 
-def _after_step(optimizer: Optimizer, *_: object) -> None:
+def _note_step(optimizer: Optimizer) -> None:
     record = TRAINING
     record.step.backward_calls = 0
     record.step.has_marks = False
@@ -162,9 +187,40 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
         record.steps += 1
         record.optimizers.add(optimizer)
         _mark_all_gradients()
+
+
+def _after_saved_optimizers_step(optimizer: Optimizer, *_: object) -> None:
+    if not _HOOK.is_installed:
+        _note_step(optimizer)
+
+
+def _after_any_step(optimizer: Optimizer, *_: object) -> None:
+    _note_step(optimizer)
+    # Replica threads share the hook, and another may be between its `backward` and its step.
+    if not torch.compiler.is_compiling() and not _loaders.count and current_context().outside_solo.world_size == 1:
+        _HOOK.remove(is_in_step=True)
     note_training()
 
 
-@functools.cache
-def _install_hook() -> None:
-    register_optimizer_step_post_hook(_after_step)
+class _Loaders:
+    count = 0
+
+
+def watch_steps_while_alive(loader: object) -> None:
+    is_alone = current_context().outside_solo.world_size == 1
+
+    def release() -> None:
+        _loaders.count -= 1
+        if not _loaders.count and not TRAINING.step.backward_calls and is_alone:
+            _HOOK.remove(is_in_step=False)
+
+    if not _loaders.count:  # Steps may have gone unseen.
+        _mark_all_gradients()
+    _loaders.count += 1
+    _HOOK.install()
+    weakref.finalize(loader, release).atexit = False
+
+
+_HOOK = GlobalStepHook(register_optimizer_step_post_hook, _after_any_step)
+_loaders = _Loaders()
+_hooked_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()

@@ -1,5 +1,10 @@
 """devshim's error and warning types. Each sets `__module__`, so that tracebacks show its public name."""
 
+EXPORT_CURE = (
+    "Call weights = devshim.state_dict(model) on all ranks, and export those on rank 0, as in "
+    "model.save_pretrained(folder, state_dict=weights)."
+)
+
 
 class DevshimError(Exception):
     """The base of every error that is devshim's own."""

@@ -86,6 +86,7 @@ def test_a_steady_step_never_waits_for_the_gpu(ranks, name, sync_batchnorm, tmp_
         optimizer = torch.optim.Adam(model.parameters())
         batches = devshim.loader(make_data(7 * 18, shuffle=True))
         state = {"model": model, "optimizer": optimizer, "batches": batches, "rng": devshim.seed(0)}
+        averages = devshim.Averages()
         syncs_so_far = []
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -99,6 +100,8 @@ def test_a_steady_step_never_waits_for_the_gpu(ranks, name, sync_batchnorm, tmp_
                     optimizer.step()
                     devshim.reduce({"loss": loss, "count": (y > 0).sum()}, weight=len(y))
                     devshim.reduce(loss, "max")
+                    averages.add(loss=loss, large=y > 0)
+                    devshim.Averages().add(loss=loss, number=0.5, weight=(y > 0).sum())
                     devshim.gather(y)
                     devshim.mark_step()
                     devshim.save(state, tmp_path / "run.pt", every=600)
@@ -123,7 +126,7 @@ def test_after_the_caller_used_cuda_each_rank_touches_only_its_own_gpu(world, tm
         optimizer = torch.optim.Adam(model.parameters())
         batches = devshim.loader(make_data(13, num_workers=1, pin_memory=True))
         state = {"model": model, "optimizer": optimizer, "batches": batches, "rng": devshim.seed(0)}
-        for (name, backward), (x, y) in itertools.product(BACKWARDS.items(), batches):
+        for (name, backward), (x, y) in ((item, batch) for item in BACKWARDS.items() for batch in batches):
             devshim.replicate(model, sync_batchnorm="reduce_gradients" not in name)
             optimizer.zero_grad()
             with devshim.autocast():

@@ -134,3 +134,31 @@ def test_inference_mode_gives_the_cure_with_no_launcher_and_still_works_on_the_c
     model = nn.Linear(2, 2).to(device)
     with pytest.raises(RuntimeError, match=r"Use torch\.no_grad\(\)"), torch.inference_mode():
         model(torch.ones(3, 2, device=device))
+
+
+@on("xla1")
+def test_a_slice_may_begin_or_end_before_the_start(ranks):
+    def slices(x):
+        x = x.requires_grad_()
+        parts = [x[:, part] for part in (slice(-8, None), slice(None, -8), slice(-8, -1), slice(-8, 9, 2), slice(1, 2))]
+        changed = x.detach().clone()
+        changed[:, -8:-1] += 1
+        return parts, torch.autograd.grad(sum(part.square().sum() for part in parts), x), changed
+
+    x = torch.arange(6.0).view(2, 3)
+    on_xla = ranks.run(lambda _: devshim.to_device(slices(devshim.to_device(x)), "cpu"))[0]
+    torch.testing.assert_close(on_xla, slices(x))
+
+
+@on("xla1")
+def test_autocast_converts_mixed_dtypes_as_on_the_cpu(ranks):
+    def run(x):
+        x = x.requires_grad_()
+        with torch.autocast(x.device.type, torch.bfloat16):
+            attended = nn.functional.scaled_dot_product_attention(x, x, x.bfloat16(), is_causal=True)
+            results = attended, torch.linalg.vecdot(x, x.bfloat16()), nn.functional.huber_loss(x.bfloat16(), 2 * x)
+        return results, torch.autograd.grad(attended.sum(), x)
+
+    x = torch.linspace(-1, 1, 24).view(1, 2, 3, 4)
+    on_xla = ranks.run(lambda _: devshim.to_device(run(devshim.to_device(x)), "cpu"))[0]
+    torch.testing.assert_close(on_xla, run(x), rtol=0.03, atol=0.03)

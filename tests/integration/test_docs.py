@@ -15,8 +15,8 @@ from support.worlds import on
 ROOT = Path(__file__).parents[2]
 
 
-def blocks(page, language="python"):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def blocks(page, language="python", up_to="## With other libraries"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text().partition(up_to)[0], re.DOTALL)
 
 
 def test_the_readmes_two_loops_give_the_same_weights(tmp_path, monkeypatch):
@@ -48,6 +48,14 @@ def test_a_pages_code_runs(tmp_path, monkeypatch, page):
     code = "\n".join(blocks(f"docs/{page}.md"))
     assert "assert" in code
     exec(code, {"__name__": "__main__"})
+
+
+@pytest.mark.needs("datasets", "torchmetrics", "transformers", "webdataset")
+@pytest.mark.timeout(300)
+def test_the_recipes_for_other_libraries_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks("docs/recipes.md", up_to="the end of the page")), {"__name__": "__main__"})
+    assert (tmp_path / "llama" / "config.json").exists()
 
 
 def test_links_lead_to_files():

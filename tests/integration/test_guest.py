@@ -233,7 +233,8 @@ def test_hugging_face_datasets(ranks):
         loaders = [devshim.loader(DataLoader(table.with_format("torch"), 4, shuffle=True))]
         loaders.append(devshim.loader(DataLoader(stream, 4), shard=True))
         return [
-            [[n for batch in each for n in devshim.gather(batch["n"]).tolist()] for _ in range(2)] for each in loaders
+            [[n for batch in trained(each) for n in devshim.gather(batch["n"]).tolist()] for _ in range(2)]
+            for each in loaders
         ]
 
     for first, second in ranks.run(work)[0]:
@@ -265,3 +266,54 @@ def test_torchdatas_stateful_loader(ranks):
     assert "shard=True" in ranks.errors(ValueError, work, None)
     unbroken, resumed = ranks.run(work, True)[0]
     assert unbroken == resumed and sorted(unbroken) == sorted([*range(21)] * 2) and unbroken[:21] != unbroken[21:]
+
+
+GUEST = """
+    import atexit, gc, logging, os, signal, sys, threading, warnings
+    import torch
+    from torch.nn.modules import module
+    from torch.optim import optimizer as optimizers
+
+    def hooks():
+        tables = (table for owner in (module, optimizers) for name, table in vars(owner).items() if "_global_" in name)
+        return [len(table) for table in tables if isinstance(table, dict)]
+
+    def process():
+        handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+        root = logging.getLogger()
+        return hooks(), handlers, dict(os.environ), sys.excepthook, threading.active_count(), root.handlers[:]
+
+    at_fork = []
+    register_at_fork, os.register_at_fork = os.register_at_fork, lambda **callbacks: at_fork.extend(callbacks.values())
+    before, num_at_exit, filters, state = process(), atexit._ncallbacks(), warnings.filters[:], torch.get_rng_state()
+    import devshim
+
+    assert (process(), atexit._ncallbacks(), warnings.filters) == (before, num_at_exit, filters)
+    assert torch.equal(state, torch.get_rng_state()) and not [each for each in at_fork if "devshim" in each.__module__]
+    os.register_at_fork = register_at_fork
+
+    torch.optim.SGD([torch.ones(1)])  # torch sets variables when it makes its first optimizer.
+    before = process()
+    model = torch.nn.Linear(2, 2)
+    early = torch.optim.Adagrad(model.parameters())
+    devshim.replicate(model)
+    for optimizer in (early, torch.optim.Adam(model.parameters())):
+        batches = devshim.loader(torch.utils.data.DataLoader(torch.ones(4, 2), 2, shuffle=True))
+        devshim.load("run.pt", into={"model": model}, missing_ok=True)
+        for x in batches:
+            devshim.backward(model(x).mean())
+            optimizer.step()
+            devshim.save({"model": model, "optimizer": optimizer, "batches": batches}, "run.pt")
+        del batches
+        assert process() == before
+    devshim.backward(model(x).mean())
+    optimizer.step()
+    devshim.replicate(torch.nn.Linear(2, 2))
+    assert process() == before
+"""
+
+
+@on("cpu1 cuda1")
+def test_importing_changes_nothing_and_on_one_rank_no_hook_is_left(world, tmp_path):
+    result = python(script(tmp_path, GUEST), cwd=tmp_path, env={"DEVSHIM_BACKEND": world.backend})
+    assert result.returncode == 0, result.stderr

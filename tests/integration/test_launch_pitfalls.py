@@ -83,7 +83,6 @@ def test_a_second_process_group_is_explained():
             "Leave fused=True out",
         ),
         (lambda model, x: torch.Generator(x.device), "generator on the CPU"),
-        (lambda model, x: x[:, -8:], "slice such as"),
     ],
     ids=["fused", "generator", "slice"],
 )

@@ -1,6 +1,7 @@
 """A rank's end of the control channel."""
 
 import abc
+import functools
 import pickle
 import select
 import time
@@ -141,6 +142,7 @@ class CoordinatorChannel(ControlChannel):
         self.route = sockets.route_of(self._connection)
         self._poller = select.poll()  # `Connection.poll` would build a new one on every call.
         self._poller.register(self._connection, select.POLLIN)
+        _prepare_for_fork()
         _open_channels.add(self)
 
     def _send_and_receive(self, call: Call, payloads: dict[int, Any]) -> dict[int, Any]:
@@ -195,4 +197,8 @@ def _close_channels_in_child() -> None:
 
 
 _open_channels: weakref.WeakSet[CoordinatorChannel] = weakref.WeakSet()
-register_at_fork(after_in_child=_close_channels_in_child)
+
+
+@functools.cache
+def _prepare_for_fork() -> None:
+    register_at_fork(after_in_child=_close_channels_in_child)
