@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -92,9 +93,12 @@ class IndexedReader:
             return num_steps_left <= 0 and progress.steps > 0
         if num_shards > 1 and self._num_received:  # The sampler is a step ahead.
             return False
-        with self._data.generators.forked():  # A batch sampler's `len()` may draw.
-            num_batches = source.num_batches()
-        return None if num_batches is None else progress.steps == num_batches
+        return None if self._declared_steps is None else progress.steps == self._declared_steps
+
+    @functools.cached_property
+    def _declared_steps(self) -> int | None:
+        with self._data.generators.forked():  # A batch sampler's `len()` may draw, and take long.
+            return self._source.num_batches()
 
     def _receive(self, num_needed: int) -> None:
         """Get the next steps from rank 0. This is a collective call, made at the same step on every rank."""

@@ -200,7 +200,10 @@ def count_steps_of_copy(source: DataSource, generators: GeneratorSet, num_shards
     """Count the steps of a batch sampler, whose short batches have to be joined, without disturbing it."""
     with generators.forked():
         torch.default_generator.manual_seed(0)  # Each rank's has another state, and all must get the same number.
-        sampler = source.copy_sampler()
+        try:
+            sampler = source.copy_sampler()
+        except TypeError:  # It holds a lock or an open file. A pass still shows which step is its last.
+            return len(source.samplers[0])
         declared_length = len(sampler)
         sizes = [len(batch) for batch in itertools.islice(sampler, 2 * declared_length + 1)]
     if len(sizes) > 2 * declared_length:  # It is endless, whatever its length says.

@@ -15,6 +15,7 @@ from .._utils.frames import warn
 from .._utils.rng import derive_seed
 from .._utils.text import counted
 from .collated import guess_num_samples
+from .passes import AllPasses
 from .plan import LocalBatch, TooFewSamples
 from .position import Position, SweepProgress
 from .refusals import watch_batch
@@ -219,7 +220,8 @@ class PassReader:
 
     def _run_out(self) -> None:
         current = self._pass
-        if current.is_resumed and current.num_batches == 0:
+        is_in_another_pass = any(other.num_batches for other in self._context.state(AllPasses).open)
+        if current.is_resumed and current.num_batches == 0 and not is_in_another_pass:
             self._context.state(ResumeNotes).had_empty_pass = True
             if self._context.outside_solo.rank == 0:
                 epoch = self._tracker.epochs_finished

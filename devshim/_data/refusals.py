@@ -22,7 +22,7 @@ _OWN_LOADER = "Give the passes that don't train a loader of their own."
 _LEFT_EARLY = (
     "This loader is saved, but the program left one training pass early and began another. A resumed run would carry "
     f"on with the pass that was saved, to its end, and so take other steps. {_USE_STEPS} For a trial step, make "
-    "another loader."
+    "another loader. After an interruption, call load() before the loop starts again."
 )
 _TWO_AT_ONCE = (
     "This loader is saved, but the program trains on two passes over it at once, and it has one position. Make a "

@@ -5,6 +5,7 @@ to its first batch it draws from the program's own generators, as it would witho
 """
 
 import contextlib
+import functools
 import itertools
 import pickle
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -87,14 +88,16 @@ class StreamReader:
             next(self._stream)
 
     def is_at_end(self, progress: SweepProgress) -> bool | None:
+        return None if self._declared_steps is None else progress.steps == self._declared_steps
+
+    @functools.cached_property
+    def _declared_steps(self) -> int | None:
         source, num_shards = self._source, self._plan.num_shards
         if num_shards == 1:
-            num_steps = source.num_batches()
-        elif isinstance(source.data, Sequence):
-            num_steps = self._data.count_steps(num_shards)
-        else:
-            num_steps = source.num_steps_if_fixed_size(num_shards)
-        return None if num_steps is None else progress.steps == num_steps
+            return source.num_batches()
+        if isinstance(source.data, Sequence):
+            return self._data.count_steps(num_shards)
+        return source.num_steps_if_fixed_size(num_shards)
 
     def batches(self) -> Iterator[LocalBatch]:
         assert self._stream is not None

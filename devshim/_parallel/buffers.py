@@ -6,6 +6,7 @@ trace. Any other is synchronised when it has changed in a way that shows, or onc
 
 import dataclasses
 import weakref
+import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -95,7 +96,7 @@ class BufferSync:
         """Return a number that is equal on ranks that want to synchronise the same buffers, or None for no buffers."""
         # Only numbers hash alike in every process.
         due = [
-            hash((number, len(name), tensor.shape, tensor.nbytes, tensor.is_cpu, is_averaged))
+            hash((number, zlib.crc32(name.encode()), tensor.shape, tensor.nbytes, tensor.is_cpu, is_averaged))
             for (number, name), (tensor, _, _, is_due, is_averaged) in self._buffers.items()
             if is_due
         ]

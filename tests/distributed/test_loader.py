@@ -1,5 +1,7 @@
 import itertools
+import queue
 import random
+import threading
 
 import pytest
 import torch
@@ -98,6 +100,30 @@ def test_no_rank_gets_samples_of_two_batches(sizes, num_ranks, per_rank):
 
 def test_unless_there_is_no_other_way():
     assert not one_batch_each([1, 1, 1], 2, False)
+
+
+@on("cpu2")
+def test_the_last_step_is_known_even_if_the_length_was_not(ranks):
+    class Locked(list):
+        def __deepcopy__(self, memo):
+            raise TypeError("cannot pickle a lock")
+
+    def work(_):
+        batches = devshim.loader(DataLoader(range(9), batch_sampler=Locked([[0], [1, 2, 3], [4, 5, 6, 7], [8]])))
+        return len(batches), [batches.step + 1 == len(batches) for _ in batches]
+
+    assert ranks.run(work) == [(4, [False, False, True])] * 2
+
+
+@on("cpu2")
+def test_a_thread_may_prefetch_a_long_pass(ranks):
+    def work(_):
+        ready = queue.Queue(2)
+        batches = devshim.loader(DataLoader(range(300), 2, shuffle=True))
+        threading.Thread(target=lambda: [ready.put(batch) for batch in itertools.chain(batches, [None])]).start()
+        return sum(devshim.reduce(batch.sum().item(), "sum") for batch in iter(ready.get, None))
+
+    assert ranks.run(work) == [sum(range(300))] * 2
 
 
 @on("cpu2")

@@ -84,7 +84,7 @@ def test_a_second_process_group_is_explained():
         ),
         (lambda model, x: torch.Generator(x.device), "generator on the CPU"),
     ],
-    ids=["fused", "generator", "slice"],
+    ids=["fused", "generator"],
 )
 def test_xlas_errors_gain_the_cure(world, use, cure):
     with pytest.raises(RuntimeError) as caught:
