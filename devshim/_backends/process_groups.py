@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -212,6 +211,8 @@ def _choose_interfaces(rendezvous: RendezvousInfo) -> None:
         for name, interface in LOOPBACK_VARIABLES.items():
             os.environ.setdefault(name, interface)
         return
+    import psutil  # Only a run on several nodes needs it here.
+
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address.partition("%")[0] == address for entry in entries):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -12,7 +12,7 @@ from .._runtime import current_context
 from .._utils.arrays import is_array
 from .._utils.definitions import reduce_by_key
 from .._utils.log import log_and_ignore
-from .._utils.pickling import Pickler, is_found_by_name
+from .._utils.pickler import Pickler, is_found_by_name
 
 
 def settings_for_spawned_workers(data_loader: Any) -> dict[str, Any]:

@@ -25,7 +25,8 @@ import cloudpickle
 
 from .._utils import compat
 from .._utils.log import log_and_ignore
-from .._utils.pickling import Pickler, explain_pickling_errors, is_module_pickled_by_value, loads_with_references
+from .._utils.pickler import Pickler, is_module_pickled_by_value
+from .._utils.pickling import explain_pickling_errors, loads_with_references
 
 _BUFFER_ALIGNMENT = 64
 _MFD_CLOEXEC = 1

@@ -4,7 +4,6 @@ The source pickles the value without its tensors, and sends that through the con
 tensor. Small CPU tensors go inside their headers, and the rest follow through the communicator, in buckets.
 """
 
-import io
 import pickle
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -14,7 +13,7 @@ import torch
 from .._runtime import Call, RankContext, current_context
 from .._runtime.exclusive import collective
 from .._utils.arguments import check_int
-from .._utils.pickling import Pickler, dumps, explain_pickling_errors, loads_with_references
+from .._utils.pickling import dumps, dumps_without_tensors, loads_with_references
 from . import staging
 from .buckets import plan_buckets
 
@@ -61,37 +60,17 @@ class _TensorHeader(NamedTuple):
     inline_data: torch.Tensor | None  # None if the data follows through the communicator.
 
 
-class _TensorExtractingPickler(Pickler):
-    """Pickles a value with an index into `tensors` in place of each tensor."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, same_program=True)
-        self.tensors: list[torch.Tensor] = []
-        self._index_by_id: dict[int, int] = {}
-
-    def persistent_id(self, obj: Any) -> int | None:
-        if type(obj) not in (torch.Tensor, torch.nn.Parameter) or obj.is_meta or obj.is_quantized:
-            return None
-        if id(obj) not in self._index_by_id:
-            self._index_by_id[id(obj)] = len(self.tensors)
-            self.tensors.append(obj)
-        return self._index_by_id[id(obj)]
-
-
 def _send(context: RankContext, call: Call, value: Any) -> None:
-    file = io.BytesIO()
-    pickler = _TensorExtractingPickler(file)
     try:
-        with explain_pickling_errors("value"):
-            pickler.dump(value)
+        pickled_value, tensors = dumps_without_tensors(value, "value")
     except TypeError as error:
         # If this rank alone raised and caught it, the others would take its next broadcast for this one.
         context.channel.broadcast(call, f"On rank {context.rank}: {error}", context.rank)
         raise
-    headers = _make_headers(context, pickler.tensors)
-    context.channel.broadcast(call, (file.getvalue(), dumps(headers)), context.rank)
+    headers = _make_headers(context, tensors)
+    context.channel.broadcast(call, (pickled_value, dumps(headers)), context.rank)
     for device, indices in _plan_buckets(context, headers):
-        staged = staging.stage(context, [pickler.tensors[index] for index in indices])
+        staged = staging.stage(context, [tensors[index] for index in indices])
         flat = torch.cat([tensor.reshape(-1).to(device) for tensor in staged])
         context.communicator_for(device).broadcast(flat, context.rank)
 

@@ -11,8 +11,6 @@ from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from .pickling import Pickler
-
 _definition_by_key: dict[int, Any] = {}
 _key_by_id: dict[int, int] = {}
 
@@ -35,6 +33,8 @@ def reduce_by_key(_: object, obj: Any, /) -> Any:
     is_starting_new_interpreter = get_spawning_popen() is not None
     if not is_starting_new_interpreter:
         return _look_up, (_key_by_id[id(obj)], None)
+    from .pickler import Pickler  # It imports cloudpickle.
+
     file = io.BytesIO()
     Pickler(file, same_program=False).dump(obj)
     return _look_up, (_key_by_id[id(obj)], file.getvalue())

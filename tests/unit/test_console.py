@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import devshim
-from devshim._ops import console
+from devshim._ops import progress_bar
 from devshim._runtime import current_context
 
 
@@ -25,9 +25,9 @@ class Clock:
 def clock(monkeypatch):
     """The time that tqdm and the throttle see, so that hours pass at once."""
     clock = Clock()
-    monkeypatch.setattr(console, "monotonic", clock)
+    monkeypatch.setattr(progress_bar, "monotonic", clock)
     monkeypatch.setattr("tqdm.std.time", clock)
-    monkeypatch.setitem(current_context().states, console.Throttles, console.Throttles())
+    monkeypatch.setitem(current_context().states, progress_bar.Throttles, progress_bar.Throttles())
     return clock
 
 
