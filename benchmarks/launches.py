@@ -15,6 +15,15 @@ import torch.distributed as dist
 from timing import report
 
 RANKS = 8
+# accelerate imports boto3 wherever that is installed, which would more than double its time.
+TIMED_IMPORT = """
+import gc, sys, time, torch
+sys.modules["boto3"] = None
+gc.disable()
+start = time.perf_counter()
+{}
+print(time.perf_counter() - start)
+"""
 
 
 def own_memory(rank):
@@ -54,10 +63,19 @@ def measured(*arguments):
 
 
 def importing():
-    compileall.compile_dir(importlib.util.find_spec("devshim").submodule_search_locations[0], quiet=1)  # as pip does
-    code = "import time, torch; start = time.perf_counter(); import {}; print(time.perf_counter() - start)"
-    rounds = [{name: measured("-c", code.format(name)) for name in ("accelerate", "devshim")} for _ in range(5)]
-    report("`import`, after torch", {name: [each[name] for each in rounds] for name in rounds[0]}, 0.5)
+    """Both run from compiled files, as pip leaves them. The collector is off: its pauses are for torch's objects."""
+    for name in ("accelerate", "devshim"):
+        compileall.compile_dir(importlib.util.find_spec(name).submodule_search_locations[0], quiet=2)
+    statements = {
+        "accelerate": "import accelerate",
+        "devshim": "import devshim",
+        "with its first call": "import devshim; devshim.rank()",
+    }
+    rounds = [
+        {name: measured("-c", TIMED_IMPORT.format(statement)) for name, statement in statements.items()}
+        for _ in range(5)
+    ]
+    report("`import`, after torch", {name: [each[name] for each in rounds] for name in statements}, 0.5)
 
 
 def spawning():

@@ -1,22 +1,20 @@
 """Replaces a local file in one step: a partial file is written beside it, synced, and renamed over it.
 
 A killed writer leaves its partial file behind, and the next writer removes it. A live one holds a lock on it, which
-tells the two apart. For file systems without locks, the file's name also says which process writes it.
+tells the two apart. For file systems without locks, the file's name also says which process writes it, and since when.
 """
 
 import contextlib
 import errno
 import os
-import secrets
 import shutil
 import socket
 import sys
+import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
-
-import psutil
 
 from .._utils.log import log_and_ignore
 
@@ -34,9 +32,9 @@ def atomic_write(target: Path) -> Iterator[IO[bytes]]:
     target_tag = _tag(target.name)
     node_tag = _tag(socket.gethostname())
     _remove_abandoned_files(target.parent, target_tag, node_tag)
-    writer = _describe_process(psutil.Process())
+    writer = f"{os.getpid()}.{time.time():.0f}"
     while True:
-        partial = target.with_name(f".{target_tag}-{node_tag}-{writer}-{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+        partial = target.with_name(f".{target_tag}-{node_tag}-{writer}-{os.urandom(4).hex()}{PARTIAL_SUFFIX}")
         try:
             with open(partial, "x+b") as file:
                 with log_and_ignore("lock a file, which not every file system can", OSError):
@@ -60,10 +58,6 @@ def atomic_write(target: Path) -> Iterator[IO[bytes]]:
 def _tag(text: str) -> str:
     """Return a short stand-in for `text`, so that a partial file's name is never too long."""
     return f"{zlib.crc32(os.fsencode(text)):08x}"
-
-
-def _describe_process(process: psutil.Process) -> str:
-    return f"{process.pid}.{process.create_time():.0f}"  # A restarted container uses the same ids again.
 
 
 def _lock(file: IO[bytes], wait: bool) -> None:
@@ -96,9 +90,12 @@ def _remove_if_abandoned(partial: Path, is_from_this_node: bool) -> None:
 
 
 def _is_writer_alive(name: str) -> bool:
-    writer = name.split("-")[2]
+    import psutil  # It is slow to import, and few runs get here.
+
     try:
-        return _describe_process(psutil.Process(int(writer.partition(".")[0]))) == writer
+        pid, began_at = map(int, name.split("-")[2].split("."))
+        # A restarted container uses the same ids again. The system knows a process's start only to about a second.
+        return psutil.Process(pid).create_time() < began_at + 2
     except (ValueError, psutil.Error):
         return False
 

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from .._runtime import current_context
-from .._runtime.exclusive import collective
+from .._runtime import collective, current_context
 from .._utils.errors import CheckpointError
 from .host_copy import collect_on_rank_zero
 from .save import take_snapshot

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 from .._backends.sharding import is_spread
-from .._runtime import Call, current_context
-from .._runtime.exclusive import collective
+from .._runtime import Call, collective, current_context
 from .._runtime.hooks import TOOL_HOOKS
 from .._runtime.loader_workers import follow_new_workers
 from .._runtime.loaders import LiveLoaders

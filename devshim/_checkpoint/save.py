@@ -9,9 +9,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from .._runtime import Call, RankContext, current_context
+from .._runtime import Call, RankContext, collective, current_context
 from .._runtime.control.messages import ALL_RANKS
-from .._runtime.exclusive import collective
 from .._runtime.hooks import TOOL_HOOKS
 from .._runtime.loaders import LiveLoaders, SavedLoader
 from .._runtime.signals import StoppedBySignal, received_stop_signal, watch_stop_signals

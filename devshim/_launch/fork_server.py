@@ -119,6 +119,7 @@ def serve(descriptor: int, preload: Sequence[str]) -> None:
     """The server's main function."""
     caller = socket.socket(fileno=descriptor)
     variables_before = dict(os.environ)
+    importlib.import_module("devshim").world  # noqa: B018 (this imports the core, once for all ranks)
     for module in preload:
         importlib.import_module(module)
     # A worker's variables are replaced by the caller's, but must keep what these imports have set.

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from .._runtime import Call, current_context
+from .._runtime import Call, collective, current_context
 from .._runtime.current_batch import current_batches
-from .._runtime.exclusive import collective
 from .._runtime.loaders import LiveLoaders
 from .._utils.arrays import is_array, is_numpy_scalar
 from .._utils.errors import CheckpointError

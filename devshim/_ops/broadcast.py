@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from .._runtime import Call, RankContext, current_context
-from .._runtime.exclusive import collective
+from .._runtime import Call, RankContext, collective, current_context
 from .._utils.arguments import check_int
 from .._utils.pickling import dumps, dumps_without_tensors, loads_with_references
 from . import staging

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from .._runtime import Call, RankContext, current_context
-from .._runtime.exclusive import collective
+from .._runtime import Call, RankContext, collective, current_context
 from .._utils import pytree
 from .._utils.arrays import get_numpy, is_array
 from .._utils.pickling import dumps

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from .._backends.sharding import gather_whole
-from .._runtime import Call, current_context
-from .._runtime.exclusive import collective
+from .._runtime import Call, collective, current_context
 from .._utils import pytree
 from .._utils.arguments import check_choice
 from .._utils.arrays import is_array, is_numpy_scalar

@@ -10,9 +10,8 @@ from torch import nn
 from .._ops import staging
 from .._ops.scaling import scaled
 from .._ops.weights import Weight, apply_weight, check_weight, describe_op
-from .._runtime import Call, RankContext, current_context
+from .._runtime import Call, RankContext, collective, current_context
 from .._runtime.current_batch import current_batches
-from .._runtime.exclusive import collective
 from .._runtime.hooks import TOOL_HOOKS
 from .._runtime.training_calls import note_training
 from .._utils import compat

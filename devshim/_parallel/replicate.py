@@ -10,9 +10,8 @@ from .._ops import staging
 from .._ops.broadcast import broadcast_value
 from .._ops.buckets import plan_buckets
 from .._ops.to_device import choose_target, to_device
-from .._runtime import Call, RankContext, current_context
+from .._runtime import Call, RankContext, collective, current_context
 from .._runtime.current_batch import current_batches
-from .._runtime.exclusive import collective
 from .._runtime.hooks import TOOL_HOOKS
 from .._utils.tensors import overwrite
 from .batch_norm import set_synchronized

@@ -14,8 +14,7 @@ from .._backends import Sharder, make_sharder
 from .._backends.sharding import is_spread
 from .._ops import staging
 from .._ops.to_device import to_device
-from .._runtime import Call, RankContext, current_context
-from .._runtime.exclusive import collective
+from .._runtime import Call, RankContext, collective, current_context
 from .._utils import compat
 from .batch_norm import set_synchronized
 from .registry import Registry, register_sharded

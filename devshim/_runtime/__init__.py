@@ -2,6 +2,6 @@
 
 from .context import RankContext
 from .control import Call
-from .discovery import current_context, replica_context, set_current, use_context
+from .discovery import collective, current_context, replica_context, set_current, use_context
 
-__all__ = ["Call", "RankContext", "current_context", "replica_context", "set_current", "use_context"]
+__all__ = ["Call", "RankContext", "collective", "current_context", "replica_context", "set_current", "use_context"]

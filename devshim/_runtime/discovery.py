@@ -14,7 +14,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch.distributed as dist
 
@@ -24,6 +24,9 @@ from .._utils.errors import DevshimError
 from .._utils.platforms import refuse_windows
 from .context import RankContext
 from .control import ControlChannel, rendezvous
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -75,6 +78,20 @@ def use_context(context: RankContext) -> Iterator[None]:
         yield
     finally:
         _thread_state.context = previous
+
+
+def collective(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Decorate a public function that communicates more than once, so that no other thread's call comes in between."""
+
+    @functools.wraps(function)
+    def with_lock(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        context = current_context()
+        if context.world_size == 1:
+            return function(*args, **kwargs)
+        with context.channel.lock:
+            return function(*args, **kwargs)
+
+    return with_lock
 
 
 def _discover() -> RankContext:

@@ -286,6 +286,7 @@ GUEST = """
     at_fork = []
     register_at_fork, os.register_at_fork = os.register_at_fork, lambda **callbacks: at_fork.extend(callbacks.values())
     before, num_at_exit, filters, state = process(), atexit._ncallbacks(), warnings.filters[:], torch.get_rng_state()
+    from devshim import spawn  # This imports the core too.
     import devshim
 
     assert (process(), atexit._ncallbacks(), warnings.filters) == (before, num_at_exit, filters)

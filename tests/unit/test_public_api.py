@@ -34,10 +34,22 @@ def test_only_the_backends_ask_which_backend_this_is():
 
 
 @pytest.mark.parametrize("environment", ["cpu", pytest.param("xla", marks=pytest.mark.xla)])
-def test_importing_is_light(environment):
-    heavy = {"torch_xla", "torch._dynamo", "hypothesis", "fsspec", "devshim._tools", "devshim.testing"}
-    code = f"import sys, torch, devshim; print({heavy} & set(sys.modules), torch.cuda.is_initialized())"
-    assert python("-c", code, env={"DEVSHIM_BACKEND": environment}).stdout == "set() False\n"
+def test_the_import_loads_nothing_and_the_first_call_only_the_core(environment):
+    libraries = {"torch_xla", "torch._dynamo", "hypothesis", "fsspec", "psutil"}
+    code = f"""if True:
+        import sys, torch, devshim
+        print([name for name in sys.modules if name.startswith("devshim.") and "._utils" not in name])
+        devshim.rank()
+        heavy = {libraries} | {{"devshim._launch", "devshim._tools", "devshim.testing"}}
+        print(heavy & set(sys.modules), torch.cuda.is_initialized(), "devshim._checkpoint" in sys.modules)
+    """
+    assert python("-c", code, env={"DEVSHIM_BACKEND": environment}).stdout == "[]\nset() False True\n"
+
+
+def test_names_that_are_loaded_late_are_listed_too():
+    imported = {}
+    exec("from devshim import *", imported)
+    assert set(devshim.__all__) <= set(dir(devshim)) & imported.keys()
 
 
 def describe(name, value):

@@ -11,15 +11,12 @@ own node, where it can't tell users apart. Between nodes the network is trusted,
 import hmac
 import ipaddress
 import os
-import secrets
 import socket
 import struct
 import sys
 import tempfile
 from multiprocessing.connection import Connection
 from typing import NamedTuple
-
-import psutil
 
 _TOKEN_BYTES = 16
 # A rank opens with the token and its number. The coordinator answers with one byte, or hangs up.
@@ -38,11 +35,11 @@ class Address(NamedTuple):
 
 
 def listen_on_unix_socket(backlog: int) -> tuple[socket.socket, Address]:
-    name = f"devshim-{secrets.token_hex(8)}"
+    name = f"devshim-{os.urandom(8).hex()}"
     # Linux has abstract sockets, which leave no file behind.
     path = f"\0{name}" if sys.platform == "linux" else os.path.join(tempfile.gettempdir(), name)
     listener = socket.create_server(path, family=socket.AF_UNIX, backlog=backlog)
-    return listener, Address(secrets.token_hex(_TOKEN_BYTES), path)
+    return listener, Address(os.urandom(_TOKEN_BYTES).hex(), path)
 
 
 def remove_unix_socket(address: Address) -> None:
@@ -141,6 +138,8 @@ def _peer_user_id(peer: socket.socket) -> int:
 
 
 def _is_on_this_node(ip: str) -> bool:
+    import psutil  # It is slow to import, and only a run on several nodes gets here.
+
     own_ips = {
         _parse_ip(entry.address)
         for entries in psutil.net_if_addrs().values()
