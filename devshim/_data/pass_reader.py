@@ -192,7 +192,9 @@ class PassReader:
             self._pause_sweep()
         self._record_batch(local)
         self._is_in_step = True
-        show_batch_to_tools(local.batch, current.position.step - 1, source.per_rank or not source.is_split)
+        show_batch_to_tools(
+            local.batch, local.global_size, current.position.step - 1, source.per_rank or not source.is_split
+        )
         return local
 
     def _pause_sweep(self) -> None:

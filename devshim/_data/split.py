@@ -60,7 +60,7 @@ def split(value: T, dim: int = 0) -> T:
         check_same_value(context, value)
     _record(context, BatchInfo(share.stop - share.start, num_samples, f"a split batch of {num_samples} samples"))
     spread_batch(context.backend, result, dim)
-    show_batch_to_tools(result, whole=value)
+    show_batch_to_tools(result, num_samples)
     return result
 
 

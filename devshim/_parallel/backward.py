@@ -48,12 +48,12 @@ def backward(
     if not isinstance(loss, torch.Tensor):
         raise TypeError(f"loss is a {type(loss).__name__}. Pass the tensor on which you would call .backward().")
     context = current_context()
+    if TOOL_HOOKS.on_reduction:
+        op, weight = TOOL_HOOKS.on_reduction("backward", op, weight)
     if op is not None or weight is not None:
         op = check_choice(op or "mean", ("mean", "sum"), "op")
         weight = _check_weight(weight, op)
     note_backward()
-    if TOOL_HOOKS.on_reduction:
-        TOOL_HOOKS.on_reduction("backward", op or "mean")
 
     if kwargs and isinstance(kwargs.get("inputs"), Iterator):  # It is read twice.
         kwargs["inputs"] = list(kwargs["inputs"])

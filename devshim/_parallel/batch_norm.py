@@ -15,6 +15,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from .._runtime import RankContext, current_context
+from .._runtime.hooks import TOOL_HOOKS
 from .._utils import compat
 from .batch_statistics import Layer, batch_norm
 from .graph import Graph
@@ -33,6 +34,8 @@ def set_synchronized(context: RankContext, model: nn.Module, is_on: bool) -> Non
             module.forward = SynchronizedForward(module, f"the batch normalisation {path}", model_number)
         if compat.is_batch_norm(module) or "BatchNorm" in getattr(module, "original_name", ""):  # It is scripted.
             weights += module.parameters(recurse=False)
+    if weights and not is_on and TOOL_HOOKS.on_own_batch_statistics:
+        TOOL_HOOKS.on_own_batch_statistics()
     indices = {index for index in registry.indices_of(weights) if index is not None}
     registry.synchronized = registry.synchronized | indices if is_on else registry.synchronized - indices
 

@@ -63,7 +63,8 @@ def reduce_gradients(
     weight = check_weight(weight, op)
     note_training()
     if TOOL_HOOKS.on_reduction:
-        TOOL_HOOKS.on_reduction("reduce_gradients", op)
+        chosen_op, weight = TOOL_HOOKS.on_reduction("reduce_gradients", None if op == "mean" else op, weight)
+        op = chosen_op or "mean"
     context = current_context()
     if context.world_size == 1:
         _reduce_on_one_rank(model, weight)

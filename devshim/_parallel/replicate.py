@@ -12,7 +12,6 @@ from .._ops.buckets import plan_buckets
 from .._ops.to_device import choose_target, to_device
 from .._runtime import Call, RankContext, collective, current_context
 from .._runtime.current_batch import current_batches
-from .._runtime.hooks import TOOL_HOOKS
 from .._utils.tensors import overwrite
 from .batch_norm import set_synchronized
 from .reducer import LastingBuckets
@@ -57,7 +56,6 @@ def replicate(
             )
         _copy_from_rank_0(context, module, sync_batchnorm)
         _register(context, module, is_loose=module is not model)
-    if context.world_size > 1 or (TOOL_HOOKS.marks_synchronized_layers and context.parent is None):
         set_synchronized(context, module, sync_batchnorm)
     return model
 

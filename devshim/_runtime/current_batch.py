@@ -74,6 +74,6 @@ def current_batches(context: RankContext) -> CurrentBatches:
     return context.state(CurrentBatches if context.parent is None else _BatchesOfSolo)
 
 
-def show_batch_to_tools(batch: Any, step: int | None = None, is_own: bool = False, whole: Any = None) -> None:
+def show_batch_to_tools(batch: Any, size: int | None, step: int | None = None, is_own: bool = False) -> None:
     if TOOL_HOOKS.on_batch is not None:
-        TOOL_HOOKS.on_batch(GivenBatch(batch, step, is_own, whole))
+        TOOL_HOOKS.on_batch(GivenBatch(batch, step, is_own, size))

@@ -40,7 +40,7 @@ class GivenBatch(NamedTuple):
     batch: Any
     step: int | None = None  # Its number in a loader's pass.
     is_own: bool = False  # Its size is the user's batch size, and not a share of that.
-    whole: Any = None  # What `split` was given.
+    size: int | None = None  # The number of samples on all ranks together, if that is known.
 
 
 @dataclasses.dataclass
@@ -55,10 +55,10 @@ class ToolHooks:
     on_loader: Callable[[Any, bool, bool | None], None] | None = None
     # On one rank too, a batch with fewer samples than this joins its neighbour.
     min_batch_size: int = 1
-    # Called with the name and `op` of each `backward` and `reduce_gradients`.
-    on_reduction: Callable[[str, str], None] | None = None
-    # On one rank too, `replicate(sync_batchnorm=True)` marks its layers.
-    marks_synchronized_layers: bool = False
+    # Called with the name, `op` and `weight` of each `backward` and `reduce_gradients`. It returns those to use.
+    on_reduction: Callable[[str, str | None, Any], tuple[str | None, Any]] | None = None
+    # Called for a model whose batch normalisation is left unsynchronised.
+    on_own_batch_statistics: Callable[[], None] | None = None
     # Runs in place of `spawn`, with its `fn`, `args` and `sharded`.
     spawn: Callable[[Callable[..., Any], Sequence[Any], bool], list[Any]] | None = None
     # These give the paths that `save` and `load` use in place of the user's. Every rank calls the second.

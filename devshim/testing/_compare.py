@@ -1,4 +1,4 @@
-"""Compares a backend's results with the CPU's."""
+"""Compares two results: a backend's with the CPU's, or several ranks' with one's."""
 
 from typing import Any, NamedTuple
 
@@ -50,14 +50,8 @@ class CpuReference:
         return None
 
     def _compare(self, name: str, on_cpu: Any, on_backend: Any, backend: str) -> str | None:
-        if not isinstance(on_cpu, Tensor) or not isinstance(on_backend, Tensor):
-            if type(on_cpu) is type(on_backend) and on_cpu == on_backend:
-                return None
-            return f"It is {on_cpu!r} on cpu and {on_backend!r} on {backend}."
-        if on_cpu.dtype != on_backend.dtype:
-            return f"Its dtype is {on_cpu.dtype} on cpu and {on_backend.dtype} on {backend}."
-        if on_cpu.shape != on_backend.shape:
-            return f"Its shape is {on_cpu.shape} on cpu and {on_backend.shape} on {backend}."
+        if not is_same_kind_of_tensor(on_cpu, on_backend):
+            return describe_other_kind(on_cpu, on_backend, ("cpu", backend))
         tolerance = _TOLERANCES.get(on_cpu.dtype.to_real(), _EXACT)
         return self._compare_values(name, widen(on_cpu), widen(on_backend), tolerance, backend)
 
@@ -66,10 +60,7 @@ class CpuReference:
     ) -> str | None:
         rtol = tolerance.default if self.rtol is None else self.rtol
         atol = tolerance.default if self.atol is None else self.atol
-        if tolerance is _EXACT and rtol == 0 and atol == 0:
-            is_wrong = on_backend != on_cpu  # `isclose` would round large integers.
-        else:
-            is_wrong = ~torch.isclose(on_backend, on_cpu, rtol, atol, equal_nan=True)
+        is_wrong = find_wrong(on_cpu, on_backend, rtol, atol)
         if not is_wrong.any():
             return None
         true_value = self._rounding.true_value(name, on_cpu.shape)
@@ -102,6 +93,27 @@ class CpuReference:
 def default_tolerance(dtype: torch.dtype) -> float:
     """Return the default of both `rtol` and `atol`."""
     return _TOLERANCES.get(dtype.to_real(), _EXACT).default
+
+
+def is_same_kind_of_tensor(expected: Any, actual: Any) -> bool:
+    are_tensors = isinstance(expected, Tensor) and isinstance(actual, Tensor)
+    return are_tensors and (expected.dtype, expected.shape) == (actual.dtype, actual.shape)
+
+
+def describe_other_kind(expected: Any, actual: Any, names: tuple[str, str]) -> str | None:
+    """Say how two values differ that can't be compared element by element, or return None if they are equal."""
+    if isinstance(expected, Tensor) and isinstance(actual, Tensor):
+        aspect = "dtype" if expected.dtype != actual.dtype else "shape"
+        return f"Its {aspect} is {getattr(expected, aspect)} on {names[0]} and {getattr(actual, aspect)} on {names[1]}."
+    if type(expected) is type(actual) and expected == actual:
+        return None
+    return f"It is {expected!r} on {names[0]} and {actual!r} on {names[1]}."
+
+
+def find_wrong(expected: Tensor, actual: Tensor, rtol: float, atol: float) -> Tensor:
+    if rtol == atol == 0 and not is_inexact(expected):
+        return actual != expected  # `isclose` would round large integers.
+    return ~torch.isclose(actual, expected, rtol, atol, equal_nan=True)
 
 
 def describe_gap(expected: Tensor, actual: Tensor, is_wrong: Tensor, names: tuple[str, str]) -> str:

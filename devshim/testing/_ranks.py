@@ -15,7 +15,7 @@ from .._runtime.world import solo
 from .._utils import pytree
 from .._utils.arguments import check_int
 from ._call import is_inexact, random_cotangents
-from ._compare import default_tolerance, describe_gap
+from ._compare import default_tolerance, describe_gap, describe_other_kind, find_wrong, is_same_kind_of_tensor
 from ._outputs import flatten_outputs
 from ._rounding import as_tensor, widen
 
@@ -184,7 +184,7 @@ class _Judge:
             _has_rows(value) and value.shape == (share.num_samples, *expected.shape[1:])
             for value, share in zip(values, shares)
         ):
-            return self.compare(expected, torch.cat(values), "joining the ranks"), None
+            return self.compare(expected, torch.cat(values), "the joined ranks"), None
 
         failures = [self.compare(expected, value, f"rank {index}") for index, value in enumerate(values)]
         failure = next(filter(None, failures), None)
@@ -201,18 +201,11 @@ class _Judge:
         return failure, None
 
     def compare(self, expected: Any, actual: Any, who: str) -> str | None:
-        if not isinstance(expected, Tensor) or not isinstance(actual, Tensor):
-            if type(expected) is type(actual) and expected == actual:
-                return None
-            return f"One rank gives {expected!r} and {who} gives {actual!r}."
-        if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
-            return (
-                f"One rank gives {expected.dtype} {tuple(expected.shape)} and {who} gives {actual.dtype} "
-                f"{tuple(actual.shape)}."
-            )
+        if not is_same_kind_of_tensor(expected, actual):
+            return describe_other_kind(expected, actual, ("one rank", who))
         rtol, atol = self._tolerances(expected)
         expected, actual = widen(expected), widen(actual)
-        is_wrong = ~torch.isclose(actual, expected, rtol, atol, equal_nan=True) if rtol or atol else actual != expected
+        is_wrong = find_wrong(expected, actual, rtol, atol)
         if not is_wrong.any():
             return None
         return f"{describe_gap(expected, actual, is_wrong, ('one rank', who))}, with rtol={rtol:g} and atol={atol:.3g}."

@@ -112,7 +112,7 @@ def test_the_last_step_is_known_even_if_the_length_was_not(ranks):
         batches = devshim.loader(DataLoader(range(9), batch_sampler=Locked([[0], [1, 2, 3], [4, 5, 6, 7], [8]])))
         return len(batches), [batches.step + 1 == len(batches) for _ in batches]
 
-    assert ranks.run(work) == [(4, [False, False, True])] * 2
+    assert ranks.run(work) == [(4, [False, True])] * 2  # Each single sample joins its neighbour.
 
 
 @on("cpu2")

@@ -41,7 +41,8 @@ def verify(
         fn: The function, as for `spawn`.
         args: Its arguments after the rank.
         steps: The most optimizer steps to compare.
-        nprocs: The number of ranks to compare with one. The default is 3, so that their shares are unequal.
+        nprocs: The number of ranks to compare with one. By default it is one that the batches allow, and if
+            possible one that gives unequal shares.
         backends: The backends to run on, besides the CPU. The default is all that are here.
         sharded: Whether `fn` calls `shard`, as for `spawn`.
         timeout: After this many seconds without a batch or a step, a run counts as hanging. By default that follows

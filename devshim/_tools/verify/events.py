@@ -1,10 +1,12 @@
 """What a rank records. Each event goes to a file as it happens, so a rank that is killed loses none.
 
-A *step* is one round of the training loop, in which each optimizer steps at most once. An event's `step` is the number
-of steps that had begun to update weights when it happened.
+An *update* is one call of an optimizer's `step`. A *step* is one round of the training loop, in which each optimizer
+makes at most one. An event's `num_updates` is the number of updates that came before it.
 """
 
 import dataclasses
+import enum
+import functools
 import io
 import pickle
 from pathlib import Path
@@ -18,14 +20,13 @@ Event = TypeVar("Event")
 
 
 class Batch(NamedTuple):
-    """A batch that `loader` or `split` gave to the loop, outside `no_grad`."""
+    """A batch that `loader` or `split` gave to the loop."""
 
-    step: int
     line: str
     tensors: list[Summary]
     number_in_pass: int | None  # None for `split`.
+    size: int | None  # That of the whole batch, if the ranks share one.
     is_own: bool  # It is this rank's own, and not its share of a batch of the size that the program asked for.
-    whole: list[Summary]  # What `split` was given.
 
 
 class OwnData(NamedTuple):
@@ -44,63 +45,53 @@ class Reduction(NamedTuple):
 
     name: str
     line: str
-    op: str
+    op: str | None
+    has_weight: bool
 
 
 class Update(NamedTuple):
-    """One optimizer's step, as it was about to be taken. Each list of tensors has a sketch for each parameter."""
+    """An update, as it was about to be made. Each list of tensors has a sketch for each parameter."""
 
     step: int
     line: str
-    optimizer: int  # The optimizers are numbered in the order of their first steps.
     parameter_names: list[str]
+    optimizer: int  # The optimizers are numbered in the order of their first updates.
     resolution: float  # That of the least precise parameter's dtype.
     settings: dict[str, float]  # Such as the learning rate.
     weights: list[torch.Tensor]
     gradients: list[torch.Tensor]
-    # What has happened since the last update.
+    optimizer_state: list[torch.Tensor]  # Only a natural run records this and the next.
+    generators: int  # A hash of their states.
+    # What has happened with gradients enabled since the last update.
     batches: list[Batch]
-    inputs: list[Summary]  # The tensors that models were called with.
+    inputs: list[Summary]  # Those of models.
+    outputs: list[Summary]
     clipping: Clipping | None
     reductions: list[Reduction]
-    # Only a natural run records the rest.
-    optimizer_state: list[torch.Tensor]
-    generators: int  # A hash of their states.
-    # These two are recorded only after a save or a start.
-    schedules: dict[str, list[float]] | None  # What each scheduler will do.
-    models: dict[str, list[int]] | None  # For each class, a hash of each instance's parameters.
 
 
-class Draws(NamedTuple):
-    """One site's random draws in one step. A site is a function's name and the user's line."""
+@dataclasses.dataclass
+class Draws:
+    """All random draws at one site, which is a function's name and the user's line."""
 
-    step: int
     site: str
-    num_draws: int
-    digest: int  # A hash of the values that this rank's own generator gave.
-    was_sliced: bool  # This rank took its share of the reference's values.
-    is_doubtful: bool  # The reference's values didn't fit, or may be those of other samples.
-    constant: float  # A value that could stand for all of them.
-    bounds: tuple[int, ...]  # For random indices, their range.
+    first_state: int  # A hash of this rank's generator, before the first of them.
+    constant: float = 0  # A value that could stand for all of them.
+    count: int = 0
+    is_in_loop: bool = False
+    is_per_sample: bool = False  # This rank draws fewer values than the reference, which has more samples.
+    is_doubtful: bool = False  # The reference's values didn't fit, or may be those of other samples.
+    ranges: tuple[int, int] | None = None  # This rank's range of random indices and the reference's, if they differ.
 
 
 class Printed(NamedTuple):
-    step: int
+    num_updates: int
     line: str
     text: str
 
 
-class Decision(NamedTuple):
-    """Numbers that steer the training, and so must be the same on all ranks."""
-
-    step: int
-    line: str
-    subject: str  # What follows them, such as "ReduceLROnPlateau".
-    values: tuple[float, ...]
-
-
 class Save(NamedTuple):
-    step: int
+    num_updates: int
     line: str
     path: str
     is_timed: bool  # It is a `save(every=)` that was told not to write.
@@ -108,49 +99,63 @@ class Save(NamedTuple):
 
 class SavedFile(NamedTuple):
     checksum: bytes | None
-    num_updates: int  # How many had been made when it was written.
+    num_updates: int
 
 
 class FilesCopied(NamedTuple):
     save_point: int
     folder: Path
-    saved: dict[str, SavedFile]  # The last checkpoint that was written to each path.
+    saved: list[SavedFile]  # The last checkpoint that was written to each path.
 
 
 class Load(NamedTuple):
-    step: int
-    line: str
+    num_updates: int
     path: str
     checksum: bytes | None  # None if there is no such file.
 
 
-class Warned(NamedTuple):
-    """One of devshim's own warnings."""
+class Wrote(NamedTuple):
+    """The files that changed between two updates."""
 
-    line: str
-    message: str
+    num_updates: int
+    paths: frozenset[str]
+
+
+class FinalFile(NamedTuple):
+    """A file that the program wrote, as it was at the run's end."""
+
+    path: str
+    lines: list[str]  # A text's lines, less those from before the first update. For a checkpoint, its numbers.
+    tensors: dict[str, tuple[tuple[int, ...], torch.Tensor]]  # Each one's shape and sketch.
+    checksum: int | None  # Only for a file whose format is unknown.
+    is_appended: bool  # It begins with what a resumed run found there.
 
 
 class Observed(NamedTuple):
     """Something that the program does. Only its first time is recorded."""
 
-    fact: str  # One of the constants below.
+    fact: "Fact"
     line: str
 
 
-DROPOUT = "dropout"
-BATCH_NORM = "batch normalisation"
-AUTOCAST = "autocast"
-OWN_GENERATOR = "a dataset with a random generator of its own"
-HIDDEN_DRAWS = "random draws in TorchScript"
-BACKWARD = "a backward pass"
-SPAWN = "a call of spawn"
-SHARDED_SPAWN = "a call of spawn with sharded=True"
-PLAIN_DATA_LOADER = "a DataLoader that doesn't go through devshim.loader"
-DISTRIBUTED_SAMPLER = "a DistributedSampler"
-LOADER = "a call of loader"
-CUT_PASS = "a pass that reached the limit"
-STUCK = "no progress"
+class Fact(enum.Enum):
+    DROPOUT = enum.auto()
+    AUTOCAST = enum.auto()
+    COMPILE = enum.auto()
+    WORKERS = enum.auto()
+    OWN_BATCH_STATISTICS = enum.auto()  # It passes sync_batchnorm=False.
+    OWN_GENERATOR = enum.auto()  # A dataset has one.
+    SCRIPTED_DRAWS = enum.auto()
+    PROGRESS_BAR = enum.auto()
+    BACKWARD = enum.auto()
+    SPAWN = enum.auto()
+    SHARDED_SPAWN = enum.auto()
+    PLAIN_DATA_LOADER = enum.auto()  # It doesn't go through `loader`.
+    DISTRIBUTED_SAMPLER = enum.auto()
+    LOADER = enum.auto()
+    CUT_PASS = enum.auto()
+    TOO_MANY_FILES = enum.auto()
+    STUCK = enum.auto()
 
 
 class Ended(NamedTuple):
@@ -163,11 +168,11 @@ class Ended(NamedTuple):
 class Trace:
     """One rank's events, in order."""
 
-    events: list[object]
+    events: list[Any]
 
     @staticmethod
     def read(folder: Path, rank: int) -> "Trace":
-        events: list[object] = []
+        events = []
         try:
             with events_file(folder, rank).open("rb") as file:
                 while True:
@@ -178,17 +183,20 @@ class Trace:
     def all(self, kind: type[Event]) -> list[Event]:
         return [event for event in self.events if isinstance(event, kind)]
 
-    def line_of(self, fact: str) -> str | None:
+    def line_of(self, fact: Fact) -> str | None:
         """Return where the program first did this, or None if it never did."""
-        return next((event.line for event in self.all(Observed) if event.fact == fact), None)
+        return next((event.line for event in self.all(Observed) if event.fact is fact), None)
 
-    @property
+    @functools.cached_property
     def updates(self) -> list[Update]:
         return self.all(Update)
 
+    def step_after(self, num_updates: int) -> int:
+        return self.updates[:num_updates][-1].step if num_updates and self.updates else 0
+
     @property
     def num_steps(self) -> int:
-        return max((update.step for update in self.updates), default=0)
+        return self.step_after(len(self.updates))
 
     @property
     def end(self) -> Ended | None:
@@ -204,13 +212,9 @@ def serialize(event: object) -> bytes:
     """Every tensor in an event is a sketch. torch's own way to pickle one takes as long as a small model's step."""
     buffer = io.BytesIO()
     pickler = pickle.Pickler(buffer)
-    pickler.dispatch_table = {torch.Tensor: _reduce_sketch}
+    pickler.dispatch_table = {torch.Tensor: lambda sketch: (_rebuild_sketch, (sketch.tolist(),))}
     pickler.dump(event)
     return buffer.getvalue()
-
-
-def _reduce_sketch(sketch: torch.Tensor) -> tuple[Any, ...]:
-    return _rebuild_sketch, (sketch.tolist(),)
 
 
 def _rebuild_sketch(values: list[float]) -> torch.Tensor:

@@ -9,17 +9,24 @@ from typing import NamedTuple
 class Role(enum.Enum):
     """What a run is for. All but the last make the program comparable: no dropout, and full precision."""
 
-    REFERENCE = "it stores its weights, random draws and batch statistics for the others"
+    REFERENCE = "it stores its weights and random draws for the others"
     FOLLOWER = "it takes those from the reference, so that rounding doesn't add up"
-    CONTROL = "it follows with slightly wrong weights and a fast clock, which shows what rounding and time can change"
-    NATURAL = "it runs the program as it is"
+    CONTROL = "it follows with slightly wrong weights, which shows what rounding can change"
+    NATURAL = "it has its own weights and random numbers"
 
 
 class SavePoint(NamedTuple):
-    """The first `save` on this line once this many steps are taken."""
+    """The first `save` on this line once this many updates are made."""
 
     line: str
-    step: int
+    num_updates: int
+
+
+class Trial(NamedTuple):
+    """A cure to try: the `backward` and `reduce_gradients` on these lines get this `op`, and no `weight`."""
+
+    lines: frozenset[str]
+    op: str | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,22 +37,23 @@ class RunPlan:
     backend: str = "cpu"
     nprocs: int = 1
     sharded: bool = False
-    steps: int = 20
-    max_optimizer_calls: int | None = None  # Another limit, which counts each optimizer's step by itself.
+    steps: int = 20  # The reference's limit.
+    max_updates: int | None = None  # The other runs' limit.
     seconds_without_progress: float | None = None  # After this long, the run counts as hanging.
     folder: Path = Path()  # Where this run's records go.
     reference_folder: Path = Path()
 
     steps_per_pass: int | None = None
-    seeds_each_sample: bool = True
-    min_batch_size: int = 1  # On one rank, a smaller batch joins its neighbour, as it would on this many ranks.
-    own_batch_factor: int = 1  # A batch that is one rank's own is made this many times as large.
-
+    imitated_ranks: int = 1  # One rank makes the steps of this many, where those depend on their number.
     calls_spawn: bool = False  # If so, only rank 0 runs the code around the `spawn`.
     updates_by_hand: bool = False
     constant_draws: dict[str, float] = dataclasses.field(default_factory=dict)  # By the draw's site.
+    trial: Trial | None = None
+    is_slowed: bool = False  # Every duration that the program measures then differs from the other run's.
 
     hidden_paths: frozenset[str] = frozenset()  # The user's checkpoints, which the program doesn't get.
     input_paths: frozenset[str] = frozenset()  # The program can't run without these, so it gets them.
     save_points: tuple[SavePoint, ...] = ()  # The files that the run has written are copied after each of these.
     restart_from: Path | None = None  # Such a copy.
+    # Each update after this many puts the weights back to an early value, so that the program's metrics get worse.
+    setback_after: int | None = None

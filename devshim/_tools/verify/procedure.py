@@ -2,81 +2,70 @@
 
 1. The reference runs on one CPU rank.
 2. Followers run on several CPU ranks, and on each other backend, with the reference's weights and random numbers.
-   Before a difference counts, its innocent causes are ruled out by more runs.
-3. A natural run, with nothing steered, shows what the ranks' own random numbers do. Its checkpoints are copied.
+3. A natural run has its own, as the user's run will. Its ranks must agree, and its checkpoints are copied.
 4. The program is restarted from each copy, and must go on as the natural run did.
+
+A difference counts only once a repetition of the expected run has shown that rounding and clocks don't explain it.
 """
 
 import dataclasses
 import functools
 import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..._backends import get_backend
 from ..._utils.text import counted
-from . import events
-from .events import Draws, FilesCopied, Load, Warned
-from .plan import Role, RunPlan
-from .printed import compare_printed, count_compared_numbers
+from .causes import Cause, explain_between_ranks, explain_difference, explain_number, find_fault_in_sharing
+from .comparison import Comparison, Difference
+from .events import Draws, Fact, FilesCopied, Load, Trace
+from .plan import Role, RunPlan, Trial
 from .reference import make_reference
-from .replicas import compare_decisions, find_unshared_order
 from .report import Verification, add_once, percent
-from .resume import Restart, choose_restarts, compare_resumed
-from .rounding import Tolerances
-from .runs import Run, Runner
-from .steps import (
-    Difference,
-    Kind,
-    find_first_difference,
-    has_own_batches,
-    have_same_data,
-    share_sizes,
-    takes_whole_batches,
+from .resume import (
+    FORGOTTEN_VALUE,
+    Restart,
+    choose_restarts,
+    explain_resumed,
+    moments_before_a_skipped_write,
+    paths_loaded_at_start,
 )
+from .runs import Run, Runner
 
-DEFAULT_NPROCS = 3
 # A run hangs if it makes no progress for this long, and for ten times the reference's longest pause.
 _MIN_SECONDS_WITHOUT_PROGRESS = 30.0
 _MIN_SECONDS_WITH_COMPILING = 300.0
-_NOTES = {
-    events.DROPOUT: "Dropout was turned off in the runs that were compared with one rank.",
-    events.AUTOCAST: "Autocast was turned off in the runs that were compared with one rank.",
-    events.BATCH_NORM: (
-        "Batch normalisation used the whole batch's statistics in the runs that were compared with one rank. In your "
-        "own runs it uses each rank's share, since it has sync_batchnorm=False or is not replicated."
-    ),
+_MAX_FINDINGS_OF_A_KIND = 5
+_TURNED_OFF = {Fact.DROPOUT: "dropout", Fact.AUTOCAST: "autocast", Fact.WORKERS: "DataLoader workers"}
+_NOT_COMPARED = {
+    Fact.COMPILE: "What torch.compile changes, at {}: it was off. devshim.backward can't read a compiled loss.",
+    Fact.PROGRESS_BAR: "The numbers in progress bars.",
+    Fact.TOO_MANY_FILES: "Some of the files that the program writes: there are too many.",
 }
 
 
 class Procedure:
     def __init__(self, runner: Runner, plan: RunPlan, timeout: float | None) -> None:
         self._runner = runner
-        self._first_plan = plan
+        self._first_plan = dataclasses.replace(plan, seconds_without_progress=timeout)
         self._timeout = timeout
         self._report = Verification()
-        self._control: Run | None = None
-        self._repetition: Run | None = None  # Of the natural run.
+        self._control: Trace | None = None
         self._is_reference_of_use = True  # For runs on several ranks.
-        self._lines_reported: set[str] = set()
-        self._warnings: dict[str, str] = {}  # Their findings, by the message.
+        self._origins_reported: set[str] = set()
 
     def verify(self, nprocs: int | None, other_backends: list[str]) -> Verification:
-        """With `nprocs=None`, a second number of ranks is tried if the first gets only equal shares."""
-        num_ranks = nprocs or DEFAULT_NPROCS
-        plan = dataclasses.replace(self._first_plan, min_batch_size=num_ranks, seconds_without_progress=self._timeout)
-        self._reference = make_reference(self._runner, plan)
+        self._reference = make_reference(self._runner, self._first_plan, nprocs)
         if not self._check_reference():
             return self._report
-        several = self._follow("cpu", num_ranks) if num_ranks > 1 else self._reference
-        if nprocs is None and self._report.ok:
-            self._try_unequal_shares(several)
+        nprocs = self._reference.plan.imitated_ranks
+        several = self._follow("cpu", nprocs) if nprocs > 1 else self._reference
         works_on_several = self._report.ok
         for backend in other_backends:
-            available = _ranks_available(backend, num_ranks, self._reference.plan.sharded)
+            available = _ranks_available(backend, nprocs, self._reference.plan.sharded)
             self._follow(backend, available if works_on_several and self._is_reference_of_use else 1)
-        self._run_naturally_and_resume(num_ranks if works_on_several else 1)
-        self._report_warnings()
-        self._describe_steering()
+        self._run_naturally(nprocs if works_on_several else 1, self._choose_restarts(several))
+        self._describe_changes()
         return self._report
 
     def _add_finding(self, sentence: str) -> None:
@@ -94,22 +83,9 @@ class Procedure:
         defaults: dict[str, Any] = {
             "reference_folder": reference.plan.folder,
             "seconds_without_progress": self._timeout or max(shortest, round(10 * reference.main.end.longest_pause)),
-            "steps": reference.main.num_steps if reference.main.end.was_stopped else reference.plan.steps,
+            "max_updates": _limit_for(reference.main),
         }
         return self._runner.run(dataclasses.replace(reference.plan, **(defaults | changes)), purpose)
-
-    def _collect_warnings(self, run: Run) -> None:
-        for warned in (warned for trace in run.traces for warned in trace.all(Warned)):
-            sentence = f"devshim warns at {warned.line}: {warned.message}"
-            if run.plan.role is not Role.FOLLOWER:
-                self._warnings.setdefault(warned.message, sentence)
-            elif run.plan.backend != "cpu" and "compiling" in warned.message:
-                add_once(self._report.notes, sentence)
-
-    def _report_warnings(self) -> None:
-        """Those of a follower are left out, since its steering can cause them. The natural run has the true ones."""
-        for sentence in self._warnings.values():
-            self._add_finding(sentence)
 
     def _check_reference(self) -> bool:
         """Say what the reference leaves out. Return whether it can be compared with."""
@@ -120,7 +96,7 @@ class Procedure:
             self._skip("Everything: the program must first run on one cpu rank.")
             return False
         if not trace.updates:
-            line = trace.line_of(events.BACKWARD)
+            line = trace.line_of(Fact.BACKWARD)
             self._add_finding(
                 f"The program takes no step that verify can see. It runs a backward pass at {line}, but no optimizer "
                 "steps, and no parameter is changed in place. Use an optimizer from torch.optim."
@@ -129,239 +105,260 @@ class Procedure:
             )
             self._skip("Everything: there is no step to compare.")
             return False
-        self._collect_warnings(reference)
         if not any(gradient.nan_to_num(0, 0, 0).any() for update in trace.updates for gradient in update.gradients):
             self._skip("The gradients: all are zero or not finite, on one rank too, so their agreement proves nothing.")
         for line in trace.end.idle_optimizers:
             self._skip(f"The optimizer made at {line}: it took no step in this many steps.")
         if reference.plan.updates_by_hand:
-            self._skip(
-                "The learning rate and the optimizer's state: the update is hand-written. The gradients and the "
-                "weights that it gives were compared."
-            )
+            self._skip("The learning rate and the optimizer's state: the update is hand-written.")
         if trace.end.was_stopped:
             reason = "" if trace.num_steps == reference.plan.steps else ", where storing more weights was too much"
             self._skip(f"What the program does after step {trace.num_steps}{reason}.")
-        return True
-
-    def _redo_reference(self, purpose: str, **changes: Any) -> bool:
-        """Run the reference again with another plan, and keep it if it works."""
-        run = self._runner.run(dataclasses.replace(self._reference.plan, **changes), f"the reference, {purpose}")
-        if run.failure or not run.main.updates:
-            return False
-        self._reference, self._control = run, None
+        self._skip(
+            "Values and decisions that have no effect in these steps, such as an early stop that is still patient."
+        )
         return True
 
     def _follow(self, backend: str, nprocs: int) -> Run:
         """Compare a run on these ranks with the reference, and report on it."""
-        if nprocs == 1 and self._reference.plan.own_batch_factor > 1:
-            changes: dict[str, Any] = {}
-        else:
-            changes = {"own_batch_factor": 1}
+        follow = functools.partial(self._run, role=Role.FOLLOWER, backend=backend, nprocs=nprocs)
+        run = follow("comparing")
+        if self._compare_with_reference(run, with_control=False).differs and self._make_doubtful_draws_constant(run):
+            run = follow("comparing")
+        if _is_refusal(run):
+            self._report_failure(run)
+            return run
+        cause = find_fault_in_sharing(run, self._reference)
+        comparison = self._compare_with_reference(run, with_control=cause is None)
 
-        def follow() -> Run:
-            return self._run("comparing", role=Role.FOLLOWER, backend=backend, nprocs=nprocs, **changes)
+        def does_cure(trial: Trial) -> bool:
+            assert comparison.difference is not None
+            cured = follow("trying a cure", trial=trial, max_updates=comparison.difference.update + 1)
+            return not cured.failure and self._compare_with_reference(cured).difference is None
 
-        run = follow()
-        if self._enlarge_reference_batches(run):
-            run = follow()
-        difference = self._find_difference(run)
-        # The reference's random numbers may have gone to the wrong samples.
-        if (difference and difference.kind is not Kind.BETWEEN_RANKS) or (not difference and self._misprints(run)):
-            constants = _constants_for_doubtful_draws(run, self._reference)
-            if constants and self._redo_reference("with constant noise", constant_draws=constants):
-                run = follow()
-                difference = self._find_difference(run)
-        self._report_on_follower(run, difference)
+        if cause is None and not comparison.program_repeats:
+            cause = Cause(f"The steps on {run.where}: two runs on one rank already differ. Seed the program.", False)
+        elif cause is None and comparison.difference:
+            cause = explain_difference(comparison, does_cure)
+        if cause is not None:
+            (self._add_finding if cause.is_fault else self._skip)(cause.sentence)
+            self._is_reference_of_use &= cause.is_fault
+        if run.main.updates and (cause is None or not cause.spoils_metrics):
+            self._report_output(comparison, f"On {run.where}", "one cpu rank", with_files=cause is None)
+        if run.failure:
+            self._report_failure(run)
         return run
 
-    def _enlarge_reference_batches(self, run: Run) -> bool:
-        """If the batch size is each rank's, give the reference all ranks' batches. Return whether it was run again."""
-        if has_own_batches(run) and takes_whole_batches(run, self._reference) and not have_same_data(run):
-            return self._redo_reference("with the batches of all ranks", own_batch_factor=len(run.traces))
-        return False
+    def _compare_with_reference(self, run: Run, with_control: bool = True) -> Comparison:
+        def get_control() -> Trace:
+            if self._control is None:
+                self._control = self._run("measuring what rounding can change", role=Role.CONTROL, is_slowed=True).main
+            return self._control
 
-    def _get_control(self) -> Run:
-        if self._control is None:
-            self._control = self._run("measuring what rounding can change", role=Role.CONTROL)
-        return self._control
+        return _compare(run, [self._reference.main] * len(run.traces), get_control if with_control else None)
 
-    def _find_difference(self, run: Run) -> Difference | None:
-        reference = self._reference
-        difference = find_first_difference(run, reference, Tolerances(reference.main, None))
-        if difference is None or difference.kind in (Kind.BETWEEN_RANKS, Kind.NOT_COMPARABLE):
-            return difference
-        tolerances = Tolerances(reference.main, self._get_control().main)
-        if not tolerances.program_repeats:
-            sentence = (
-                f"The gradients and printed numbers on {run.where}, with one rank's: two runs on one rank already "
-                "differ. Seed every generator that the program and its dataset use."
+    def _make_doubtful_draws_constant(self, run: Run) -> bool:
+        """The reference's random numbers may have gone to the wrong samples. Return whether it was run again."""
+        expected = {draws.site: draws for draws in self._reference.main.all(Draws)}
+        constants = {
+            draws.site: expected[draws.site].constant
+            for trace in run.traces
+            for draws in trace.all(Draws)
+            # A DistributedSampler's ranks take turns, so their shares are not the parts of a batch in order.
+            if draws.is_doubtful or (draws.is_per_sample and run.has_own_batches)
+            if draws.site in expected and draws.site not in run.plan.constant_draws
+        }
+        if not constants:
+            return False
+        plan = dataclasses.replace(self._reference.plan, constant_draws=self._reference.plan.constant_draws | constants)
+        again = self._runner.run(plan, "the reference, with constant noise")
+        if again.failure or not again.main.updates:
+            return False
+        self._reference, self._control = again, None
+        return True
+
+    def _report_output(self, comparison: Comparison, start: str, other: str, with_files: bool = True) -> None:
+        """Report on the printed numbers and the files of a run whose samples and weights are right."""
+        run, printed, files = comparison.run, comparison.printed, comparison.files
+        is_resumed = run.plan.restart_from is not None
+        findings = {}
+        for origin, pair in list(printed.mismatches.items())[:_MAX_FINDINGS_OF_A_KIND]:
+            assert isinstance(pair.line.moment, int)
+            findings[origin] = (
+                f"{start}, after step {comparison.expected[0].step_after(pair.line.moment)}, {origin} gives "
+                f'{pair.actual.text} in "{pair.line.text.strip()[:200]}", where {other} has {pair.expected.text}. '
+                f"{FORGOTTEN_VALUE if is_resumed else explain_number(run, pair)}"
             )
-            return Difference(Kind.NOT_COMPARABLE, 1, sentence)
-        if tolerances.typical > 0.005:
-            self._skip(
-                f"Differences of less than {percent(tolerances.typical)} in the gradients: rounding alone changes this "
-                "program's by almost as much."
+        for path, text in list(files.differences.items())[: _MAX_FINDINGS_OF_A_KIND * with_files]:
+            cause = "The steps are the same, so it has one rank's results, or every rank writes to it."
+            findings[path] = (
+                f"{start}, compared with {other}, {path} {text}. {FORGOTTEN_VALUE if is_resumed else cause}"
             )
-        return find_first_difference(run, reference, tolerances)
-
-    def _misprints(self, run: Run) -> dict[str, str]:
-        if not compare_printed(run, self._reference, None):
-            return {}
-        return compare_printed(run, self._reference, self._get_control())
-
-    def _report_on_follower(self, run: Run, difference: Difference | None) -> None:
-        self._collect_warnings(run)
-        is_comparable = difference is None or difference.kind is not Kind.NOT_COMPARABLE
-        if difference is not None and not is_comparable:
-            self._skip(difference.sentence)
-            self._is_reference_of_use = False
-            difference = find_first_difference(run, None)
-        if difference is not None:
-            self._add_finding(difference.sentence)
-        # Weights are put right after each step, so a wrong update changes no later metric. Wrong data changes all.
-        has_same_model = is_comparable and (difference is None or not _spoils_metrics(difference, run))
-        if run.plan.backend == "cpu" and (has_same_model or difference is None):
-            compare = functools.partial(compare_decisions, run, self._reference, with_reference=has_same_model)
-            for sentence in compare(None) and compare(self._get_control()):
+        for origin, sentence in findings.items():
+            if origin not in self._origins_reported:
+                self._origins_reported.add(origin)
                 self._add_finding(sentence)
-        for line, sentence in self._misprints(run).items() if has_same_model else ():
-            if line not in self._lines_reported:
-                self._lines_reported.add(line)
-                self._add_finding(sentence)
-        if run.failure:
-            is_same_fault = difference is not None and difference.kind is Kind.BETWEEN_RANKS and _is_refusal(run)
-            if not is_same_fault:
-                self._report_failure(run)
-        elif is_comparable:
-            numbers = counted(count_compared_numbers(run, self._reference), "printed number")
-            add_once(self._report.compared, f"{counted(run.main.num_steps, 'step')} and {numbers} on {run.where}.")
+        for origin in sorted(printed.skipped):
+            self._skip(f"Some numbers from {origin}: they name a rank, have no counterpart, or differ in each run.")
+        for path in sorted(files.skipped)[:_MAX_FINDINGS_OF_A_KIND]:
+            self._skip(f"Some of {path}: its format is unknown, or it differs in each run.")
+        if comparison.typical_noise > 0.005:
+            self._skip(f"Differences of less than {percent(comparison.typical_noise)}: rounding changes that much.")
+        counts = f"{counted(printed.count, 'printed number')} and {counted(len(files.compared), 'file')}"
+        add_once(self._report.compared, f"{start}: {counted(run.main.num_steps, 'step')}, {counts}.")
 
     def _report_failure(self, run: Run) -> None:
         moment = f"After step {run.main.num_steps}" if run.main.updates else "Before its first step"
         sentence = f"{moment} on {run.where}, the program {run.failure}"
-        if run.main.updates and "not in the same call" in sentence and "batch normalisation" not in sentence:
-            sentence += (
-                "\nIf the ranks took different branches, as at an early stop, that decision follows each rank's own "
-                "metric. Compute it from all ranks' samples, with devshim.reduce or devshim.gather."
-            )
-        elif run.plan.nprocs > 1 and not _is_refusal(run) and re.search(r"Error: .*\b(shape|size)", run.failure or ""):
-            sentence += (
-                "\nIt runs on one rank. Each of several holds only its share of a batch, so write len(x) wherever a "
-                "shape uses the batch size."
-            )
+        if run.plan.nprocs > 1 and not _is_refusal(run) and re.search(r"Error: .*\b(shape|size)", run.failure or ""):
+            sentence += "\nIt runs on one rank. Each of several holds len(x) samples, which is less than batch_size."
         self._add_finding(sentence)
 
-    def _try_unequal_shares(self, several: Run) -> None:
-        """A mean of means is right on equal shares, so a batch size that the number of ranks divides would hide it."""
-        all_updates = list(zip(*(trace.updates for trace in several.traces)))
-        batches = [batch for updates in all_updates for batch in updates[0].batches[-1:] if not batch.is_own]
-        if not self._is_reference_of_use or not batches or any(map(share_sizes, all_updates)):
-            return
-        whole = next(update.batches[-1] for update in self._reference.main.updates if update.batches)
-        shapes = [(one.shape, other.shape) for one, other in zip(whole.tensors, batches[0].tensors)]
-        size = next((one for pair in shapes for one, other in zip(*pair) if one != other), 0)
-        nprocs = next((number for number in (2, 4, 5, 7) if size % number and size > number), None)
-        if nprocs is not None and self._redo_reference(f"for {nprocs} ranks", min_batch_size=nprocs):
-            self._follow("cpu", nprocs)
+    def _was_steered(self) -> bool:
+        trace = self._reference.main
+        return any(map(trace.line_of, _TURNED_OFF)) or any(draws.is_in_loop for draws in trace.all(Draws))
 
-    def _run_naturally_and_resume(self, nprocs: int) -> None:
+    def _choose_restarts(self, other_run: Run) -> list[Restart]:
         restarts = choose_restarts(self._reference.main)
         if not restarts:
             self._skip("Resuming: the program doesn't call devshim.save between two of these steps.")
-            if nprocs == 1:
+        new_names = paths_loaded_at_start(self._reference.main) - paths_loaded_at_start(other_run.main)
+        if other_run.main.updates and any(restart.path in new_names for restart in restarts):
+            self._skip("Resuming: the checkpoint has another name in each run.")
+            return []
+        return restarts
+
+    def _run_naturally(self, nprocs: int, restarts: list[Restart]) -> None:
+        if not restarts:
+            if nprocs > 1 and (self._was_steered() or not self._is_reference_of_use):
+                self._run_unbroken(nprocs, [], None)
+            return
+        # A best score that the checkpoint forgot shows only if the next score is worse. If none is, make it so.
+        setback = restarts[-1].point.num_updates
+        gets_worse = bool(moments_before_a_skipped_write(self._reference.main))
+        num_findings = len(self._report.findings)
+        for setback_after in (None, setback) if gets_worse else (setback,):
+            unbroken = self._run_unbroken(nprocs, restarts, setback_after)
+            if unbroken is None:
+                self._skip("Resuming: no sound run got to a checkpoint.")
                 return
-        natural: dict[str, Any] = {"role": Role.NATURAL, "nprocs": nprocs, "own_batch_factor": 1}
-        save_points = tuple(restart.point for restart in restarts)
-        unbroken = self._run("with its own random numbers", **natural, save_points=save_points)
-        self._collect_warnings(unbroken)
-        difference = find_first_difference(unbroken, None)
-        if sentence := (difference.sentence if difference else find_unshared_order(unbroken)):
-            self._add_finding(sentence)
-        if unbroken.failure:
-            self._report_failure(unbroken)
-        elif nprocs > 1:
-            add_once(self._report.compared, f"The {unbroken.where} with each other, with their own random numbers.")
+            restarts = self._restart_from_each(restarts, unbroken)[-1:]
+            if not restarts or len(self._report.findings) > num_findings:
+                return
+
+    def _run_unbroken(self, nprocs: int, restarts: list[Restart], setback_after: int | None) -> Run | None:
+        """Return the run, unless it has a fault."""
+        natural = {"role": Role.NATURAL, "nprocs": nprocs, "save_points": tuple(each.point for each in restarts)}
+        run = self._run("with its own random numbers", **natural, setback_after=setback_after)
+        if run.failure and setback_after is not None and len(run.main.updates) > setback_after:
+            return self._run_unbroken(nprocs, restarts, None)  # The program may insist on getting better.
+        if run.failure:
+            self._report_failure(run)
+            return None
+        if difference := Comparison(run, [run.main] * nprocs).difference:
+            cause = explain_between_ranks(run, difference)
+            self._add_finding(cause.sentence if cause else _describe_parting(run, difference))
+            return None
+        if nprocs > 1:
+            add_once(self._report.compared, f"The {run.where} with each other, with their own random numbers.")
+        return run
+
+    def _restart_from_each(self, restarts: list[Restart], unbroken: Run) -> list[Restart]:
+        """Return those from which the program did resume."""
         copies = {copy.save_point: copy for copy in unbroken.main.all(FilesCopied)}
-        paths_never_loaded = set()
+        plan = dataclasses.replace(unbroken.plan, is_slowed=True)
+        repeat = functools.cache(lambda: self._runner.run(plan, "repeating that").main)
+        resumed, paths_never_loaded = [], set()
         for index, restart in enumerate(restarts):
-            if index not in copies or sentence or unbroken.failure:
-                self._skip(f"Resuming from {restart.describe()}: no sound run got there.")
-            elif restart.path not in paths_never_loaded and not self._resume(restart, copies[index], unbroken, natural):
+            if index not in copies:
+                self._skip(f"Resuming from {restart.describe()}: the run with its own random numbers didn't get there.")
+            elif restart.path not in paths_never_loaded and self._resume(restart, copies[index], unbroken, repeat):
+                resumed.append(restart)
+            else:
                 paths_never_loaded.add(restart.path)
                 self._skip(f"Resuming from {restart.path}: started again, the program doesn't devshim.load that file.")
+        return resumed
 
-    def _resume(self, restart: Restart, copy: FilesCopied, unbroken: Run, natural: dict[str, Any]) -> bool:
-        """Restart the program from one copy of its checkpoints. Return whether it loaded any of them."""
-        # One more update than is due shows whether a program that should end does.
-        num_left = len(unbroken.main.updates) - min(file.num_updates for file in copy.saved.values()) + 1
-        limits = {"restart_from": copy.folder, "max_optimizer_calls": num_left, "steps": num_left}
-        resumed = self._run(f"resuming {restart.moment}".strip(), **natural, **limits)
-        checksums = {load.checksum for load in resumed.main.all(Load) if load.step == 0 and load.checksum}
-        loaded = [file for file in copy.saved.values() if file.checksum in checksums]
-        if not loaded and not resumed.failure:
+    def _resume(self, restart: Restart, copy: FilesCopied, unbroken: Run, repeat: Callable[[], Trace]) -> bool:
+        """Restart the program from one copy of its files. Return whether it loaded any of the checkpoints."""
+
+        def run_from(num_saved: int) -> Run:
+            setback_after = unbroken.plan.setback_after
+            plan = dataclasses.replace(
+                unbroken.plan,
+                save_points=(),
+                restart_from=copy.folder,
+                max_updates=_limit_for(unbroken.main) - num_saved,
+                setback_after=None if setback_after is None else setback_after - num_saved,
+            )
+            return self._runner.run(plan, f"resuming {restart.moment}".strip())
+
+        latest = max(file.num_updates for file in copy.saved)
+        run = run_from(latest)
+        checksums = {load.checksum for load in run.main.all(Load) if load.num_updates == 0 and load.checksum}
+        loaded = [file.num_updates for file in copy.saved if file.checksum in checksums]
+        if not loaded and not run.failure:
             return False
-        self._collect_warnings(resumed)
-        num_saved = max(file.num_updates for file in loaded or copy.saved.values())
-        cause = compare_resumed(resumed, unbroken, num_saved)
-        if cause and not resumed.failure and not self._repeats_itself(unbroken, natural):
+        num_saved = max(loaded, default=latest)
+        if num_saved != latest:
+            run = run_from(num_saved)
+        comparison = _compare(run, unbroken.traces, repeat, num_saved)
+        start = f"Resumed on {run.where} from {restart.describe()}"
+        if not comparison.program_repeats:
             self._skip("Resuming: two unbroken runs already differ. Seed every generator that the program uses.")
-            return True
-        add_once(self._report.compared, f"Resuming from {restart.describe()}, on {resumed.where}.")
-        if cause:
-            step = unbroken.main.updates[num_saved - 1].step if num_saved else 0
-            self._add_resume_finding(f"Resumed from {restart.describe()} after step {step}, on {resumed.where}", cause)
+        elif comparison.difference or run.failure:
+            cause = explain_resumed(comparison, comparison.difference) if comparison.difference else None
+            sentence = f"{start}, after step {unbroken.main.step_after(num_saved)}: {cause or f'it {run.failure}'}"
+            if (cure := sentence.rpartition(". ")[2]) not in self._origins_reported:
+                self._origins_reported.add(cure)
+                self._add_finding(sentence)
+        else:
+            self._report_output(comparison, start, "the unbroken run")
+        if unbroken.plan.setback_after is not None and not self._report.ok:
+            note = "After the checkpoints, each step put the weights back to an early value, to make the metrics worse."
+            add_once(self._report.notes, note)
         return True
 
-    def _repeats_itself(self, unbroken: Run, natural: dict[str, Any]) -> bool:
-        self._repetition = self._repetition or self._run("repeating", **natural)
-        return compare_resumed(self._repetition, unbroken, 0) is None
-
-    def _add_resume_finding(self, start: str, cause: str) -> None:
-        cure = cause.rpartition(". ")[2]
-        if not any(finding.startswith("Resumed") and finding.endswith(cure) for finding in self._report.findings):
-            self._add_finding(f"{start}: {cause}")
-
-    def _describe_steering(self) -> None:
+    def _describe_changes(self) -> None:
         plan, trace = self._reference.plan, self._reference.main
-        notes = [note for fact, note in _NOTES.items() if trace.line_of(fact)]
-        if any(draws.step > 0 for draws in trace.all(Draws)):
+        notes = self._report.notes
+        if turned_off := [name for fact, name in _TURNED_OFF.items() if trace.line_of(fact)]:
+            notes.append(f"The runs that were compared with one rank had no {', no '.join(turned_off)}.")
+        if any(draws.is_in_loop for draws in trace.all(Draws)):
             notes.append("The runs that were compared with one rank got its random numbers, each rank its share.")
-        if trace.line_of(events.CUT_PASS):
+        if trace.line_of(Fact.CUT_PASS):
             notes.append(f"Each pass over a loader was cut to {counted(plan.steps_per_pass or 0, 'batch', 'batches')}.")
-        if plan.own_batch_factor > 1:
+        if self._reference.has_own_batches and plan.imitated_ranks > 1:
             notes.append(
-                f"The batch size is each rank's, so one rank was given batches {plan.own_batch_factor} times as large. "
+                f"The batch size is each rank's, so one rank was given batches {plan.imitated_ranks} times as large. "
                 "The program's answer depends on the number of ranks."
             )
         inputs = sorted(plan.input_paths.intersection(load.path for load in trace.all(Load)))
         notes += [f"The program can't start without {path}, so each run loaded it." for path in inputs]
-        for note in notes:
-            add_once(self._report.notes, note)
+        for fact, sentence in _NOT_COMPARED.items():
+            if line := trace.line_of(fact):
+                self._skip(sentence.format(line))
         for site in plan.constant_draws:
-            self._skip(
-                f"What depends on the values of {site}: they can't be matched to one rank's, so they were replaced by "
-                "a constant or the identity."
-            )
+            self._skip(f"What depends on the values of {site}: they can't be matched to one rank's, and were constant.")
 
 
-def _spoils_metrics(difference: Difference, run: Run) -> bool:
-    has_other_weights = "the weights of" in difference.sentence
-    return difference.kind is Kind.SETUP or has_other_weights or run.plan.updates_by_hand
+def _compare(
+    run: Run, expected: Sequence[Trace], get_control: Callable[[], Trace] | None, skipped_updates: int = 0
+) -> Comparison:
+    comparison = Comparison(run, expected, None, skipped_updates)
+    return (
+        Comparison(run, expected, get_control(), skipped_updates) if get_control and comparison.differs else comparison
+    )
 
 
-def _constants_for_doubtful_draws(run: Run, reference: Run) -> dict[str, float]:
-    """Return a constant for each site whose draws didn't match the reference's, and for those that have one."""
-    expected = {(draws.site, draws.step): draws for draws in reference.main.all(Draws)}
-    constants: dict[str, float] = {}
-    for rank, trace in enumerate(run.traces):
-        for draws in trace.all(Draws):
-            other = expected.get((draws.site, draws.step))
-            # A DistributedSampler's ranks take turns, so their shares are not the parts of a batch in order.
-            is_doubtful = draws.is_doubtful or (draws.was_sliced and has_own_batches(run))
-            if other is not None and (is_doubtful or (rank == 0 and draws.num_draws != other.num_draws)):
-                constants.setdefault(draws.site, other.constant if draws.bounds == other.bounds else 0)
-    return constants and reference.plan.constant_draws | constants
+def _limit_for(expected: Trace) -> int:
+    """One more update than is due shows whether a program that should end does."""
+    return len(expected.updates) + expected.has_finished
+
+
+def _describe_parting(run: Run, difference: Difference) -> str:
+    step = run.main.step_after(difference.update + 1)
+    return f"Step {step} on {run.where}: on rank {difference.rank}, compared with rank 0, {difference.text}."
 
 
 def _ranks_available(backend: str, nprocs: int, sharded: bool) -> int:

@@ -1,23 +1,25 @@
-"""Chooses where to restart a run from its checkpoint, and compares the restarted run with the unbroken one."""
+"""Chooses where to restart a run from its checkpoint, and says why the restarted run differs from the unbroken one."""
 
-import math
-from collections.abc import Sequence
+import collections
+import re
 from typing import NamedTuple
 
-import torch
-
-from ..._utils.text import counted
-from .events import Batch, Load, Save, Trace, Update
+from .comparison import Comparison, Difference, Subject, are_equal
+from .events import Batch, Load, Save, Trace, Update, Wrote
 from .plan import SavePoint
-from .rounding import is_same_optimizer
-from .runs import Run
-from .summaries import Summary, are_same_samples, distances
+from .summaries import Summary, are_same_samples
 
 _MAX_RESTARTS = 4
-# A resumed run should be equal bit for bit. This leaves room for kernels whose threads add in any order.
-_TOLERANCE = 1e-4
 _IN_MID_EPOCH = "in mid-epoch"
 _AT_EPOCH_END = "at an epoch's end"
+_WHERE_THE_LOOP_STARTS = (
+    "Check where the loop starts after a load: a saved count must be that of the steps or epochs that are done. With a "
+    "loader in the state, loop over range(batches.epoch, epochs)."
+)
+FORGOTTEN_VALUE = (
+    "The steps are the same, so it follows from a value that the checkpoint forgot, such as a best score, a counter or "
+    "a running total. Put that in the state."
+)
 
 
 class Restart(NamedTuple):
@@ -31,141 +33,99 @@ class Restart(NamedTuple):
 
 def choose_restarts(reference: Trace) -> list[Restart]:
     """Choose one save for each line and moment: if possible a few epochs in, so that a restart from 0 shows."""
+    total = len(reference.updates)
     training_lines = {batch.line for update in reference.updates for batch in update.batches[-1:]}
     next_batch: Batch | None = None
     choices: dict[tuple[str, str], list[Save]] = {}
     for event in reversed(reference.events):
         if isinstance(event, Batch) and event.line in training_lines and event.number_in_pass is not None:
             next_batch = event
-        elif isinstance(event, Save) and 0 < event.step < reference.num_steps:
+        elif isinstance(event, Save) and 0 < event.num_updates < total:
             moment = "" if next_batch is None else _IN_MID_EPOCH if next_batch.number_in_pass else _AT_EPOCH_END
             choices.setdefault((event.line, moment), []).append(event)
-    loaded_paths = {load.path for load in reference.all(Load) if load.step == 0}
+    telling = moments_before_a_skipped_write(reference)
     restarts = []
     for (line, moment), saves in choices.items():
-        save = min(saves, key=lambda save: abs(save.step - reference.num_steps / 3))
+        save = min(saves, key=lambda save: (save.num_updates not in telling, abs(save.num_updates - total / 3)))
         # A timed save in an epoch's last batch is put off until the next batch.
         if not (save.is_timed and moment == _AT_EPOCH_END and (line, _IN_MID_EPOCH) in choices):
-            restarts.append(Restart(SavePoint(line, save.step), save.path, moment))
+            restarts.append(Restart(SavePoint(line, save.num_updates), save.path, moment))
+    loaded_paths = paths_loaded_at_start(reference)
     restarts = [restart for restart in restarts if restart.path in loaded_paths] or restarts
-    return sorted(restarts, key=lambda restart: restart.point.step)[:_MAX_RESTARTS]
+    return sorted(restarts, key=lambda restart: restart.point.num_updates)[:_MAX_RESTARTS]
 
 
-def compare_resumed(resumed: Run, unbroken: Run, num_updates_saved: int) -> str | None:
-    """Explain the first difference between a resumed run and the unbroken one's updates after the save."""
-    pairs_by_rank = [
-        list(zip(trace.updates, whole.updates[num_updates_saved:]))
-        for trace, whole in zip(resumed.traces, unbroken.traces)
-    ]
-    for offset, pairs in enumerate(zip(*pairs_by_rank)):
-        for (update, expected), whole in zip(pairs, unbroken.traces):
-            cause = _compare_update(update, expected, whole.updates, num_updates_saved + offset)
-            if cause := cause or (_compare_models(update, expected) if offset == 0 else None):
-                return f"step {expected.step} ({update.line}) {cause}"
-    if resumed.failure:
-        return f"the program {resumed.failure}"
-    num_extra = len(resumed.main.updates) - len(unbroken.main.updates[num_updates_saved:])
-    cure = "Start the outer loop where the checkpoint was, as in `for epoch in range(batches.epoch, epochs)`."
-    if num_extra > 0 and unbroken.main.has_finished:
-        return f"the program goes on where an unbroken run ends, so steps are repeated. {cure}"
-    if num_extra < 0 and resumed.main.has_finished:
-        return f"the program ends {counted(-num_extra, 'step')} early, so steps are skipped. {cure}"
-    return None
+def paths_loaded_at_start(trace: Trace) -> set[str]:
+    return {load.path for load in trace.all(Load) if load.num_updates == 0}
 
 
-def _compare_update(update: Update, expected: Update, unbroken: Sequence[Update], index: int) -> str | None:
-    if len(update.weights) != len(expected.weights):
+def moments_before_a_skipped_write(trace: Trace) -> set[int]:
+    """Find where a file such as the best model is next due but not written. A run that forgot its score writes it."""
+    moments_by_name = collections.defaultdict(list)
+    for wrote in trace.all(Wrote):
+        for path in wrote.paths if wrote.num_updates else ():
+            moments_by_name[re.sub(r"\d+", "0", path)].append(wrote.num_updates)
+    return {
+        moment
+        for period, *later in moments_by_name.values()
+        for due in range(2 * period, len(trace.updates) + 1, period)
+        if due not in later
+        for moment in range(due - period, due)
+    }
+
+
+def explain_resumed(comparison: Comparison, difference: Difference) -> str:
+    """What is as it was at the unbroken run's start has not been restored."""
+    if difference.subject is Subject.LENGTH:
+        fault = "skipped" if "early" in difference.text else "repeated"
+        return f"{difference.text}, so steps are {fault}. {_WHERE_THE_LOOP_STARTS}"
+    update, expected = comparison.updates_at(difference)
+    unbroken = comparison.expected[difference.rank].updates
+    first = next(each for each in unbroken if each.optimizer == expected.optimizer)
+    start = f"at step {expected.step} ({update.line}), {difference.text}."
+    if difference.subject is Subject.OPTIMIZER:
+        return f"{start} The checkpoint forgot a counter that the loop looks at. Save it, or use batches.step."
+    if difference.subject is Subject.WEIGHTS:
+        if are_equal(Subject.WEIGHTS, update, first):
+            return f"{start} They are those of a fresh start, so the checkpoint forgot the model. Put it in the state."
+        return f"{start} The checkpoint lacks a part of the model, or is from another step than the loop takes it for."
+    if difference.subject is Subject.STATE:
+        is_fresh = are_equal(Subject.STATE, update, first)
+        return start + " It is empty, so the checkpoint forgot the optimizer. Put it in the state." * is_fresh
+    if difference.subject is Subject.SETTING:
         return (
-            f"steps another optimizer than the unbroken run does, at {expected.line}. The checkpoint forgot a counter "
-            "that the loop looks at. Use batches.step in place of enumerate, or save the counter."
+            f"{start} The checkpoint forgot the scheduler or the count that sets this, or was saved before they had "
+            "stepped."
         )
-    causes = []
-    if _differ(update.weights, expected.weights):
-        causes.append(
-            "has other weights. The checkpoint forgot the model or a part of it, or was saved before the step that it "
-            "counts. Put the model in the state, and save after optimizer.step()."
-        )
-    if _differ(update.optimizer_state, expected.optimizer_state):
-        causes.append("has another optimizer state. The checkpoint forgot the optimizer: put it in the state.")
-    if cause := _compare_schedules(update, expected):
-        causes.append(cause)
     if _samples(update) and not are_same_samples(_samples(update), _samples(expected)):
-        causes.append(_explain_samples(update, expected, unbroken, index))
-    if not causes and _differ(update.gradients, expected.gradients):
-        causes.append(_explain_gradients(update, expected))
-    return " It also ".join(causes) or None
-
-
-def _compare_models(update: Update, expected: Update) -> str | None:
-    for name, hashes in (update.models or {}).items():
-        expected_hashes = (expected.models or {}).get(name, hashes)
-        # A run that has gone on for longer may hold copies that are no longer in use.
-        if len(hashes) == len(expected_hashes) and hashes != expected_hashes:
-            return (
-                f"has other weights in a model of the class {name}, which it doesn't train. The checkpoint forgot "
-                "that model, such as an average of the weights: put it in the state, and save after it is updated."
-            )
-    return None
-
-
-def _differ(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
-    return len(actual) != len(expected) or max(distances(actual, expected), default=0) > _TOLERANCE
-
-
-def _compare_schedules(update: Update, expected: Update) -> str | None:
-    cure = "The checkpoint forgot the scheduler, or the count of steps that sets the rate: put it in the state."
-    for name, value in update.settings.items():
-        if not math.isclose(value, expected.settings.get(name, value), rel_tol=1e-6):
-            return (
-                f"has the {name} {value:g} in place of {expected.settings[name]:g}. {cure} If it is there, save after "
-                "scheduler.step()."
-            )
-    for name, rates in (update.schedules or {}).items():
-        expected_rates = (expected.schedules or {}).get(name, rates)
-        if len(rates) != len(expected_rates) or not all(map(math.isclose, rates, expected_rates)):
-            return f"has a {name} that will set other learning rates later on. {cure}"
-    return None
+        return f"{start} {_explain_samples(update, expected, unbroken)}"
+    if update.generators != expected.generators:
+        return (
+            f"{start} The samples are the same, but the random numbers are not. The checkpoint forgot the random "
+            "generators: put `rng = devshim.seed(n)` in the state."
+        )
+    return (
+        f"{start} The weights, samples and random numbers are the same, so the checkpoint forgot something else that "
+        "the step uses, such as a counter, a cache, a second model or a hidden state."
+    )
 
 
 def _samples(update: Update) -> list[Summary]:
     return update.batches[-1].tensors if update.batches else update.inputs[:1]
 
 
-def _explain_samples(update: Update, expected: Update, unbroken: Sequence[Update], index: int) -> str:
-    matches = [
-        other
-        for other in unbroken
-        if is_same_optimizer(other, expected) and are_same_samples(_samples(update), _samples(other))
-    ]
+def _explain_samples(update: Update, expected: Update, unbroken: list[Update]) -> str:
+    matches = [other for other in unbroken if are_same_samples(_samples(update), _samples(other))]
     match = min(matches, key=lambda other: abs(other.step - expected.step), default=None)
-    has_loader = bool(update.batches) and update.batches[-1].number_in_pass is not None
-    if has_loader and update.batches[-1].number_in_pass == 0 and (match is None or match.step < expected.step):
+    number_in_pass = update.batches[-1].number_in_pass if update.batches else None
+    is_fresh = match is not None and match.step == 1
+    if number_in_pass == 0 and (is_fresh or expected.batches[-1].number_in_pass != 0):
         cause = "The checkpoint forgot the loader: put it in the state, and loop over range(batches.epoch, epochs)."
-    elif not has_loader and update.generators != expected.generators and (match is None or match.step == 1):
-        cause = (
-            "The checkpoint forgot the random generators, or where the loop was in its data. Put `rng = "
-            "devshim.seed(n)` and the step's number in the state."
-        )
+    elif update.generators != expected.generators and (match is None or is_fresh):
+        cause = "The checkpoint forgot the random generators: put `rng = devshim.seed(n)` and the loader in the state."
     else:
-        cause = (
-            "Check where the loop starts after a load: a saved count must be that of the steps or epochs that are "
-            "done. A loader that is in the state carries on by itself."
-        )
+        cause = _WHERE_THE_LOOP_STARTS
     if match is None:
-        return f"has other samples. {cause}"
-    if match.step < expected.step:
-        return f"has the samples of step {match.step}, so steps are repeated. {cause}"
-    return f"has the samples of step {match.step}, so steps are skipped. {cause}"
-
-
-def _explain_gradients(update: Update, expected: Update) -> str:
-    if update.generators != expected.generators:
-        return (
-            "has other gradients, from other random numbers. The checkpoint forgot the random generators: put "
-            "`rng = devshim.seed(n)` in the state, and draw nothing between the load and the loop."
-        )
-    return (
-        "has other gradients, from the same weights and samples. The checkpoint forgot something else that the step "
-        "uses: a counter (use batches.step in place of enumerate), gradients that were being accumulated, a second "
-        "model, or a hidden state, which needs devshim.per_rank."
-    )
+        return f"It has other samples. {cause}"
+    fault = "repeated" if match.step < expected.step else "skipped"
+    return f"It has the samples of step {match.step}, so steps are {fault}. {cause}"

@@ -18,7 +18,7 @@ from ..._runtime.control import DEFAULT_TIMEOUT
 from ..._utils.errors import RankTimeout
 from ..._utils.frames import is_user_file
 from ..._utils.text import counted, format_ranks
-from .events import STUCK, Trace, output_file
+from .events import Fact, Trace, output_file
 from .plan import RunPlan
 from .sandbox import Sandbox
 from .watch import watch_program
@@ -40,6 +40,12 @@ class Run:
     @property
     def where(self) -> str:
         return describe_world(self.plan)
+
+    @property
+    def has_own_batches(self) -> bool:
+        """Whether the program says that each rank has batches of its own."""
+        batches = [batch for update in self.main.updates for batch in update.batches[-1:]]
+        return any(batch.is_own for batch in batches) if batches else bool(self.main.line_of(Fact.DISTRIBUTED_SAMPLER))
 
 
 def describe_world(plan: RunPlan) -> str:
@@ -105,7 +111,7 @@ def _read_run(plan: RunPlan, error: BaseException | None, sandbox: Sandbox) -> R
         return Run(plan, traces, None)
     ranks_by_line: dict[str, list[int]] = {}
     for rank, trace in enumerate(traces):
-        if line := trace.line_of(STUCK):
+        if line := trace.line_of(Fact.STUCK):
             ranks_by_line.setdefault(line, []).append(rank)
     if ranks_by_line:
         places = "; ".join(f"{format_ranks(ranks)} at {line}" for line, ranks in ranks_by_line.items())

@@ -1,10 +1,12 @@
 """Training programs for `verify`. Each is correct, unless its `fault` names the mistake to make."""
 
+import json
 import logging
 import os
 import random
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -52,7 +54,6 @@ def classifier(rank, fault=None, batch_size=16):
     if fault == "not sharded":
         batches = DataLoader(TensorDataset(*make_data()), 16, shuffle=True)
     test_batches = make_batches(33)  # Its last batch has fewer samples than there are ranks.
-    best, num_bad_epochs = float("inf"), 0
     for epoch in range(100):
         started_at = time.perf_counter()
         for x, y in devshim.progress(batches):
@@ -74,14 +75,9 @@ def classifier(rank, fault=None, batch_size=16):
         devshim.print(
             f"epoch {epoch} on {devshim.world_size()}: loss {shown:.4f} [{seconds:.4f}] {1 / seconds:.0f} it/s"
         )
+        if fault == "overwritten line" and devshim.is_main():
+            print(f"\rloss {local_metric:.4f}", end="")
         plateau.step(local_metric if fault == "local scheduler" else metric)
-        watched = local_metric if fault == "patient early stop" else metric
-        if watched < best:
-            best, num_bad_epochs = watched, 0
-        else:
-            num_bad_epochs += 1
-        if num_bad_epochs > 20:
-            break
         if fault == "early stop" and devshim.broadcast(abs(local_metric - metric) > 1e-4):
             break
         if fault == "one rank stops" and rank == 1:
@@ -93,8 +89,9 @@ def classifier(rank, fault=None, batch_size=16):
 
 
 class Augmented(Dataset):
-    def __init__(self):
+    def __init__(self, generator=None):
         self.x, self.y = make_data()
+        self.generator = generator
 
     def __len__(self):
         return len(self.y)
@@ -102,7 +99,8 @@ class Augmented(Dataset):
     def __getitem__(self, index):
         import numpy as np
 
-        noise = torch.randn(6) + random.random() + float(np.random.rand()) + float(np.random.default_rng().normal())
+        own = self.generator.normal() if self.generator else 0
+        noise = torch.randn(6) + random.random() + float(np.random.rand()) + float(own)
         return self.x[index] + 0.1 * noise, self.y[index]
 
 
@@ -111,39 +109,52 @@ def noisy(rank, fault=None):
     import numpy as np
 
     devshim.seed(0)
+    if fault != "same NumPy seed":
+        np.random.seed(rank)
+    if fault == "same torch seed":
+        torch.manual_seed(0)
     logging.basicConfig(level=logging.INFO)
-    model = devshim.replicate(make_model(nn.BatchNorm1d(8), nn.Dropout(0.3)), sync_batchnorm=False)
+    dataset = Augmented({"same dataset seed": np.random.default_rng(0), "own": np.random.default_rng(rank)}.get(fault))
+    layers = nn.BatchNorm1d(8), nn.Dropout(0.3)
+    model = devshim.replicate(make_model(*layers), sync_batchnorm=fault != "unsynchronised")
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
 
     def forward(x):
         return model(x + 0.1 * torch.randn_like(x))
 
     for _ in range(10):
-        for x, y in devshim.loader(DataLoader(Augmented(), 16, shuffle=True, num_workers=1)):
+        for x, y in devshim.loader(DataLoader(dataset, 16, shuffle=True, num_workers=1)):
             x = x + devshim.to_device(torch.tensor(np.random.normal(0, 0.1, x.shape), dtype=torch.float32))
             with devshim.autocast():
                 loss = F.cross_entropy(checkpoint(forward, x, use_reentrant=False), y)
             optimizer.zero_grad()
-            loss.backward()
-            devshim.reduce_gradients(model, weight=1 if fault == "mean of means" else None)
+            devshim.backward(loss, weight=1 if fault == "mean of means" else None)
             optimizer.step()
             shown = loss.item() if fault == "local metric" else devshim.reduce(loss.item(), weight=len(y))
             logging.info("loss %.5f", shown)
 
 
-def mixup(rank):
+def mixup(rank, fault=None):
     import numpy as np
 
     devshim.seed(0)
+    generator = torch.Generator().manual_seed(0)
     model = devshim.replicate(make_model())
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     batches = make_batches()
     for _ in range(10):
         for x, y in batches:
-            share, order = np.random.beta(1, 1), torch.randperm(len(x))
-            logits = model(share * x + (1 - share) * x[order])
+            share = np.random.beta(1, 1)
+            if fault is None:
+                all_x, all_y = devshim.gather((x, y))
+                order = torch.randperm(len(all_x), generator=generator)
+                other_x, other_y = devshim.split((all_x[order], all_y[order]))
+            else:
+                order = torch.randperm(len(x)) if fault == "randperm" else torch.arange(len(x)).flip(0)
+                other_x, other_y = x[order], y[order]
+            logits = model(share * x + (1 - share) * other_x)
             optimizer.zero_grad()
-            devshim.backward(share * F.cross_entropy(logits, y) + (1 - share) * F.cross_entropy(logits, y[order]))
+            devshim.backward(share * F.cross_entropy(logits, y) + (1 - share) * F.cross_entropy(logits, other_y))
             optimizer.step()
 
 
@@ -190,6 +201,7 @@ def accumulating(rank):
 def without_loader(rank, draw, fault=None):
     """Draws random indices for each step, or an order for each epoch."""
     devshim.seed(0)
+    generator = None if fault in ("not sharded", "own order") else torch.Generator().manual_seed(0)
     all_x, all_y = make_data(48)
     model = devshim.replicate(make_model())
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
@@ -197,7 +209,7 @@ def without_loader(rank, draw, fault=None):
         if draw == "randperm":
             order = torch.randperm(48) if fault == "own order" else devshim.broadcast(torch.randperm(48))
         for start in range(0, 48, 16):
-            indices = order[start : start + 16] if draw == "randperm" else torch.randint(48, (16,))
+            indices = order[start : start + 16] if draw == "randperm" else torch.randint(48, (16,), generator=generator)
             batch = all_x[indices], all_y[indices]
             x, y = devshim.to_device(batch if fault == "not sharded" else devshim.split(batch))
             optimizer.zero_grad()
@@ -229,9 +241,13 @@ def tokens(rank, fault=None):
     batches = devshim.loader(DataLoader(sentences, 8, shuffle=True, collate_fn=pad))
     for _ in range(10):
         for text in batches:
-            loss = F.cross_entropy(model[1](model[0](text[:, :-1]))[0].transpose(1, 2), text[:, 1:], ignore_index=0)
+            states = model[1](model[0](text[:, :-1]))[0]
+            loss = F.cross_entropy(states.transpose(1, 2), text[:, 1:], ignore_index=0)
+            if fault == "reads the padding":
+                loss = F.cross_entropy(states[:, -1], text[:, 0])
             optimizer.zero_grad()
-            devshim.backward(loss, "mean" if fault == "mean of means" else None)
+            options = {"mean of means": {"op": "mean"}, "wrong weight": {"weight": (text != 0).sum() ** 2}}
+            devshim.backward(loss, **options.get(fault, {}))
             optimizer.step()
 
 
@@ -324,7 +340,7 @@ def unseeded(rank):
     x, y = make_data(16)
     for _ in range(100):
         optimizer.zero_grad()
-        share_x, share_y = devshim.split((x + random.SystemRandom().random(), y))
+        share_x, share_y = devshim.split((x + devshim.broadcast(random.SystemRandom().random()), y))
         devshim.backward(F.cross_entropy(model(share_x), share_y))
         optimizer.step()
 
@@ -441,3 +457,77 @@ def moved_late(rank):
     for x, y in make_batches():
         devshim.backward(F.cross_entropy(model(x), y))
         optimizer.step()
+
+
+class Centered(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return y - y.mean(0)
+
+
+def arithmetic(rank, fault):
+    """Each fault looks across the batch in the user's own code."""
+    devshim.seed(0)
+    model = devshim.replicate((Centered if fault == "centered" else nn.Linear)(6, 3))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for x, y in make_batches():
+        logits = model(x)
+        loss = F.cross_entropy(logits, y)
+        if fault == "sum beside a mean":
+            loss = loss + logits.square().sum()
+        if fault == "sum over a constant":
+            loss = F.cross_entropy(logits, y, reduction="sum") / 1000
+        optimizer.zero_grad()
+        devshim.backward(loss)
+        optimizer.step()
+
+
+def with_results(rank, fault=None, scores=None):
+    """Keeps its best model, a log and a history, counts its steps for a warm-up, and prints a running loss."""
+    rng = devshim.seed(0)
+    model = devshim.replicate(make_model())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    batches, test_batches, averages = make_batches(), make_batches(33), devshim.Averages()
+    state = {"model": model, "optimizer": optimizer, "batches": batches, "rng": rng, "averages": averages}
+    own = {"best": float("inf"), "history": [], "count": 0}
+    state["own"] = {name: value for name, value in own.items() if name != fault}
+    devshim.load("run.pt", into=state, missing_ok=True)
+    own |= state["own"]
+    started_at = time.time()
+
+    def save(**options):
+        devshim.save(state | {"own": {name: own[name] for name in state["own"]}}, "run.pt", **options)
+
+    def log(text):
+        if devshim.is_main() or fault == "all ranks write":
+            with open("log.txt", "a") as file:
+                print(text, file=file)
+
+    if fault == "truncated log" and devshim.is_main():
+        open("log.txt", "w").close()
+    log(f"starting at epoch {batches.epoch}, with {16 // devshim.world_size()} samples on each rank")
+    for epoch in range(batches.epoch, 5):
+        total = 0
+        for x, y in batches:
+            own["count"] += 1
+            loss = F.cross_entropy(model(x), y)
+            optimizer.zero_grad()
+            devshim.backward(loss * min(own["count"] / 50, 1))
+            optimizer.step()
+            averages.add(loss=loss)
+            total += devshim.reduce(loss.item(), weight=len(y))
+            save(every=600)
+        devshim.print(f"loss {total / len(batches) if fault == 'total' else averages.result()['loss']:.4f}")
+        averages.reset()
+        score = scores[epoch] if scores else evaluate(model, test_batches)
+        if score < own["best"]:
+            own["best"] = score
+            devshim.save(model, "best.pt")
+        own["history"] = [*own["history"], score]
+        log(f"{epoch},{score:.4f},{time.time() - started_at:.3f}")
+        predictions = torch.cat([model(x).detach() for x, _ in test_batches])
+        predictions = predictions if fault == "one rank's predictions" else devshim.gather(predictions).sort(0).values
+        if devshim.is_main():
+            torch.save(predictions, "predictions.pt")
+            Path("history.json").write_text(json.dumps(own["history"]))
+        save()

@@ -134,7 +134,7 @@ def any_system(request):
 def test_a_program_runs_as_usual_and_changes_nothing(verify, any_system, name):
     exit_code, report = verify(PROGRAMS[name])
     assert exit_code == 0, report
-    assert ("Resuming from the save at train.py" in report) == ("devshim.load" in PROGRAMS[name]), report
+    assert ("from the save at train.py" in report) == ("devshim.load" in PROGRAMS[name]), report
 
 
 @pytest.mark.needs("safetensors")
@@ -166,7 +166,7 @@ def test_checkpoints_outside_the_folder_and_at_urls_are_resumed_from_the_runs_ow
             devshim.save(state, "local://{elsewhere}/model.pt")
     """
     exit_code, report = verify(script, nprocs=2)
-    assert exit_code == 0 and "Resuming from the save" in report, report
+    assert exit_code == 0 and "Resumed on" in report, report
 
 
 def test_a_rank_that_is_killed_in_a_write(verify, any_system):

@@ -2,20 +2,12 @@
 
 import pytest
 
-from devshim._tools.verify.events import Printed, Trace, Update
-from devshim._tools.verify.plan import RunPlan
-from devshim._tools.verify.printed import compare_printed
-from devshim._tools.verify.runs import Run
-
-
-def run_that_prints(text, nprocs=1):
-    update = Update(*[None] * len(Update._fields))._replace(resolution=1e-7)
-    return Run(RunPlan(nprocs=nprocs), [Trace([update, Printed(1, "train.py:9", text)])] * nprocs, None)
+from devshim._tools.verify.printed import Line, NumberComparison
 
 
 def differs(alone, on_three, in_control=None):
-    control = in_control and run_that_prints(in_control)
-    return bool(compare_printed(run_that_prints(on_three, 3), run_that_prints(alone), control))
+    actual, expected, control = ([Line("train.py:9", 1, text or "")] for text in (on_three, alone, in_control))
+    return bool(NumberComparison(actual, expected, control, tolerance=2e-5, nprocs=3).mismatches)
 
 
 @pytest.mark.parametrize(
@@ -57,6 +49,7 @@ def test_rounding_times_and_facts_about_the_machine_do_not_count(alone, on_three
         ("tensor(0.51, grad_fn=<MeanBackward0>)", "tensor(0.62, device='xla:0')"),
         ("{'loss': 0.51, 'seen': 1,024}", "{'loss': 0.51, 'seen': 342}"),
         ("acc/top1=0.51", "acc/top1=0.62"),
+        ("the model's loss 0.51", "the model's loss 0.62"),
         ("samples 64", "samples 22"),
     ],
 )
@@ -64,7 +57,7 @@ def test_a_metric_counts(alone, on_three):
     assert differs(alone, on_three)
 
 
-def test_a_number_without_a_label_is_a_time_if_a_fast_clock_changes_it():
+def test_a_number_without_a_label_is_a_time_if_a_slower_run_changes_it():
     assert differs("[0.02]", "[0.31]", in_control="[0.02]")
     assert not differs("[0.02]", "[0.31]", in_control="[0.40]")
     assert not differs("[0.00]", "[0.31]", in_control="[0.04]")

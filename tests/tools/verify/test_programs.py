@@ -25,9 +25,9 @@ def test_a_correct_program_has_no_finding(name):
     report = verify_case(CORRECT[name], steps=5, nprocs=CORRECT_IN_SUITE[name])
     assert report.findings == []
     assert report.ok
-    assert any(sentence.startswith("5 steps") for sentence in report.compared)
-    was_resumed = any(sentence.startswith("Resuming") for sentence in report.compared)
-    assert was_resumed == (name == "resumable")
+    assert any(re.match("On 2 cpu ranks: 5 steps", sentence) for sentence in report.compared)
+    was_resumed = any(sentence.startswith("Resumed") for sentence in report.compared)
+    assert was_resumed == (name == "results")
 
 
 @pytest.mark.parametrize("name", FAULTY_IN_SUITE)
@@ -59,13 +59,13 @@ def test_the_report_is_printed_and_the_caller_is_left_alone(capfd):
 def test_a_program_with_noise_agrees_on_xla():
     report = devshim.verify(programs.noisy, steps=3, nprocs=2)
     assert report.findings == []
-    assert "3 steps and 3 printed numbers on 2 xla ranks." in report.compared
+    assert "On 2 xla ranks: 3 steps, 3 printed numbers and 0 files." in report.compared
 
 
 @pytest.mark.xla
 @pytest.mark.parametrize(
     ("program", "cause"),
-    [(programs.with_elu, "An operator gives another answer on xla"), (programs.moved_late, "may make new parameters")],
+    [(programs.with_elu, "an operator gives another answer on xla"), (programs.moved_late, "may make new parameters")],
 )
 def test_a_fault_that_only_xla_has_is_found(program, cause):
     [finding] = devshim.verify(program, steps=1, nprocs=1, backends=["xla"]).findings

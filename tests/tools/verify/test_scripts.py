@@ -63,8 +63,8 @@ def test_a_script_that_spawns_runs_its_top_level_once_and_on_the_ranks_of_verify
     """
     exit_code, report, _ = verify(script, arguments=["x"])
     assert exit_code == 1
-    assert re.search(r"1 finding\n.*\(train.py:\d+\): the program prints .* \"mean loss", report, re.DOTALL)
-    assert "Resuming from the save at an epoch's end" in report
+    assert re.search(r"1 finding\n.*train.py:\d+ gives .* \"mean loss", report, re.DOTALL)
+    assert "from the save at an epoch's end" in report
 
 
 def test_the_users_checkpoint_is_neither_changed_nor_resumed_from(verify, tmp_path):
@@ -77,7 +77,7 @@ def test_the_users_checkpoint_is_neither_changed_nor_resumed_from(verify, tmp_pa
     """
     exit_code, report, _ = verify(script, "--nprocs", "2")
     assert exit_code == 0, report
-    assert "Resuming from the save" in report
+    assert "Resumed on" in report
     assert (tmp_path / "run.pt").read_text() == "Loading this would fail."
     assert {path.name for path in tmp_path.iterdir()} == {"run.pt", "train.py"}
 

@@ -6,10 +6,11 @@ import enum
 import os
 import re
 import shutil
+import stat
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ...._utils.errors import DevshimError
@@ -111,12 +112,15 @@ class Sandbox:
             _remove(mirror.inside(self._root, path))
         self._start_marker.write_text("The files that have changed since this one are the program's.")
         if self.restored is not None:
-            _copy_files(self.restored, self._root, changed_after=0)
+            _copy_files(_find_files(self.restored, changed_after=0), self.restored, self._root)
+
+    def changed_files(self) -> dict[Path, os.stat_result]:
+        """In a rank, return the files and links that the program has written so far."""
+        return _find_files(self._changes, changed_after=self._start_marker.stat().st_ctime_ns)
 
     def copy_changes(self, target: Path) -> None:
-        """In a rank, copy the files that the program has written so far."""
         target.mkdir()
-        _copy_files(self._changes, target, changed_after=self._start_marker.stat().st_ctime_ns)
+        _copy_files(self.changed_files(), self._changes, target)
 
     def stand_in_for(self, checkpoint: str) -> str | None:
         """In a rank, return where to keep a checkpoint whose own place is out of the sandbox's reach, such as a URL."""
@@ -158,13 +162,24 @@ def _remove(path: Path) -> None:
             path.unlink()
 
 
-def _copy_files(source: Path, target: Path, changed_after: int) -> None:
-    """Copy files and links. overlayfs records a removal as a device, which is left out."""
-    for path in source.rglob("*"):
-        with contextlib.suppress(FileNotFoundError):  # Another rank may be at work.
-            is_wanted = (path.is_symlink() or path.is_file()) and path.suffix != ".pyc"
-            if is_wanted and path.lstat().st_ctime_ns > changed_after:
-                copy = target / path.relative_to(source)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                copy.unlink(missing_ok=True)
-                shutil.copy2(path, copy, follow_symlinks=False)
+def _find_files(folder: Path, changed_after: int) -> dict[Path, os.stat_result]:
+    """overlayfs records a removal as a device, which is left out."""
+    found = {}
+    for parent, folders, files in os.walk(folder):
+        for path in (Path(parent, name) for name in (*folders, *files) if not name.endswith(".pyc")):
+            with contextlib.suppress(FileNotFoundError):  # Another rank may be at work.
+                status = path.lstat()
+                if status.st_ctime_ns > changed_after and (
+                    stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
+                ):
+                    found[path] = status
+    return found
+
+
+def _copy_files(paths: Iterable[Path], source: Path, target: Path) -> None:
+    for path in paths:
+        copy = target / path.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copy2(path, copy, follow_symlinks=False)

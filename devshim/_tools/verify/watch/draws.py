@@ -1,4 +1,4 @@
-"""Gives every run the reference's random numbers.
+"""Gives every run that is compared with the reference the reference's random numbers.
 
 A draw of the reference's shape gets all its values. A draw that is smaller, since it has a value for each of this
 rank's samples, gets this rank's share of them. Draws that only set the program up, such as a model's first weights,
@@ -7,10 +7,12 @@ stay each rank's own, so that a missing `replicate` still shows. Every draw is m
 Where the reference's values don't fit, the site is reported as doubtful, and a later run may give it a constant.
 """
 
+import collections
 import contextlib
 import functools
 import inspect
 import os
+import pickle
 import traceback
 import zlib
 from collections.abc import Callable, Iterator
@@ -25,8 +27,8 @@ from ...._utils.arrays import get_numpy
 from ...._utils.frames import is_devshim_file, is_user_file, user_line
 from ...._utils.tensors import as_memoryview
 from ..events import Draws
+from ..plan import Role
 from .journal import Journal
-from .tape import Place, Tape
 
 TORCH_DRAWS = frozenset(
     {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal", "bernoulli"}
@@ -38,36 +40,48 @@ _NUMPY_DRAWS = frozenset(
     {"rand", "randn", "randint", "random", "random_sample", "uniform", "normal", "standard_normal"}
     | {"binomial", "beta", "choice", "permutation"}
 )
-PERMUTATIONS = ("randperm", "permutation")
+_INDEX_DRAWS = ("randint", "randint_like", "random_", "choice", "randperm", "permutation")
 _MAX_BYTES_RECORDED = 1 << 30
 _WATCH_FOLDER = os.path.dirname(__file__)
 _COLLATING_FILE = fetch.__file__
 _READING_CODE = fetch.Fetcher.get_samples.__code__
 _DATA_FOLDER = os.path.dirname(_COLLATING_FILE)
 
+# Two keys for one draw. The first holds even if rank 0 alone draws more at that site, called from elsewhere.
+_Keys = tuple[tuple[Any, ...], ...]
+
 
 class _Recorded(NamedTuple):
-    values: torch.Tensor | None  # None if they were too large to keep.
-    bounds: tuple[int, ...]
+    values: torch.Tensor | None  # None if they set the program up, or were too large to keep.
+    limit: int | None  # For random indices, the end of their range.
     batch_sizes: set[int]
     generator_state: torch.Tensor
 
 
-class DrawSteering:
-    """`tape` is None in a natural run, whose draws are only recorded."""
+class _Tape(NamedTuple):
+    """What the reference leaves for the other runs."""
 
-    def __init__(self, journal: Journal, tape: Tape | None) -> None:
+    draws: dict[tuple[Any, ...], _Recorded]
+    sites: dict[str, Draws]
+    num_updates: int
+
+
+class DrawSteering:
+    def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._tape = tape
+        self._sites: dict[str, Draws] = {}
+        self._is_reference = journal.plan.role is Role.REFERENCE
+        self._tape = _Tape({}, self._sites, 0)
+        if not (self._is_reference or journal.is_natural):
+            self._tape = pickle.loads((journal.plan.reference_folder / "draws").read_bytes())
         self._bytes_recorded = 0
-        self._this_step: dict[str, Draws] = {}  # By site.
+        self._counts: collections.Counter[tuple[Any, ...]] = collections.Counter()
         # Activation checkpointing draws again in the backward pass, from the generator's earlier state.
-        self._places_by_state: dict[tuple[str, int], Place] = {}
-        self.is_in_backward = False
+        self._keys_by_state: dict[tuple[str, int], _Keys] = {}
         self._is_paused = False
 
-    def install_in_numpy(self) -> None:
-        if (numpy := get_numpy()) is not None:
+    def install(self) -> None:
+        if not self._journal.is_natural and (numpy := get_numpy()) is not None:
             for name in _NUMPY_DRAWS:
                 setattr(numpy.random, name, self._steered_numpy_function(name, getattr(numpy.random, name)))
 
@@ -79,33 +93,46 @@ class DrawSteering:
         finally:
             self._is_paused = False
 
-    def flush(self) -> None:
-        for draws in self._this_step.values():
-            self._journal.write(draws)
-        self._this_step.clear()
+    def close(self) -> None:
+        journal = self._journal
+        for site, draws in self._sites.items():
+            expected = self._tape.sites.get(site, draws)
+            is_whole_run = journal.context.rank == 0 and journal.num_updates == self._tape.num_updates
+            if is_whole_run and expected.is_in_loop and draws.count < expected.count:  # It loops over its samples.
+                draws.is_per_sample = draws.is_doubtful = True
+            journal.write(draws)
+        if self._is_reference:
+            with compat.disable_torch_function():
+                tape = self._tape._replace(num_updates=journal.num_updates)
+                (journal.plan.folder / "draws").write_bytes(pickle.dumps(tape))
+
+    def note_unsteered_noise(
+        self, site: str, state: Callable[[], int] = lambda: _digest(torch.get_rng_state())
+    ) -> None:
+        """Record a site that draws for each sample, so that it shows if all ranks draw the same there."""
+        if site not in self._sites and current_context().world_size > 1:
+            self._sites[site] = Draws(site, state(), is_per_sample=True)
 
     def draw(self, name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Stand in for a call of one of `TORCH_DRAWS`."""
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
-        if self._should_pass() or not all(map(_is_plain, tensors)) or compat.is_in_func_transform():
-            return func(*args, **kwargs)
-        state_before = torch.get_rng_state()
-        generator = kwargs.get("generator")
         device = torch.device(kwargs.get("device") or (tensors[0].device if tensors else torch.get_default_device()))
-        if device.type == "meta" or (self._tape is None and device.type != "cpu"):
+        is_plain = all(map(_is_plain, tensors)) and device.type != "meta" and not compat.is_in_func_transform()
+        if not is_plain or self._should_pass():
             return func(*args, **kwargs)
-        target = tensors[0] if name.endswith("_") else kwargs.get("out")
-        if device.type == "cpu" or (generator is not None and generator.device.type != "cpu"):
+        generator = kwargs.get("generator") or torch.default_generator
+        state_before = generator.get_state()
+        if device.type == "cpu" or generator.device.type != "cpu":
             own = func(*args, **kwargs)
         else:
             cpu_args, cpu_kwargs = pytree.map_leaves(_to_cpu, (args, kwargs))
             own = func(*cpu_args, **(cpu_kwargs | ({} if "device" not in kwargs and tensors else {"device": "cpu"})))
 
         own_values = own.detach().cpu()
-        values = self._steer(name, own_values, _bounds(name, args, kwargs), state_before)
+        values = self._steer(name, own_values, _limit(name, args, kwargs), _digest(state_before))
         if values is own_values and own.device.type == device.type:
             return own
-        if target is not None:
+        if (target := tensors[0] if name.endswith("_") else kwargs.get("out")) is not None:
             with torch.no_grad():
                 return target.copy_(values)
         if own.grad_fn is not None:
@@ -117,121 +144,118 @@ class DrawSteering:
 
         @functools.wraps(func)
         def steered(*args: Any, **kwargs: Any) -> Any:
-            own = func(*args, **kwargs)
-            array = numpy.asarray(own) if isinstance(own, numpy.ndarray | numpy.generic | int | float) else None
             chooses_from_data = name in ("choice", "permutation") and not (args and isinstance(args[0], int))
-            if array is None or array.dtype.kind not in "if" or chooses_from_data or self._should_pass():
+            if chooses_from_data or self._should_pass():
+                return func(*args, **kwargs)
+            state_before = zlib.crc32(pickle.dumps(numpy.random.get_state(legacy=False)))
+            own = func(*args, **kwargs)
+            if numpy.asarray(own).dtype.kind not in "if":
                 return own
             with compat.disable_torch_function():
-                own_values = torch.tensor(array, device="cpu")
-                bounds = _bounds(name, args, kwargs)
-                values = self._steer(name, own_values, bounds, torch.get_rng_state()).numpy().copy()
-            return values if isinstance(own, numpy.ndarray) else type(own)(values.item())
+                own_values = torch.tensor(numpy.asarray(own), device="cpu")
+                values = self._steer(f"numpy.random.{name}", own_values, _limit(name, args, kwargs), state_before)
+                return values.numpy().copy() if isinstance(own, numpy.ndarray) else type(own)(values.item())
 
         steered.__module__, steered.__qualname__ = "numpy.random", name  # Pickle must find it by name.
         return steered
 
     def _should_pass(self) -> bool:
-        """What devshim itself draws, or has a sampler draw, is the same in every run already."""
+        """What devshim itself draws, or has a sampler or a dataset draw, is the same in every run already."""
         if self._is_paused or not self._journal.is_recording:
             return True
         codes = [frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe())]
-        if _READING_CODE in codes:
-            return True
-        filenames = [code.co_filename for code in codes]
-        callers = [
-            name for name in filenames if is_user_file(name) or (is_devshim_file(name) and _WATCH_FOLDER not in name)
-        ]
-        if not callers or is_devshim_file(callers[0]):
+        filenames = [code.co_filename for code in codes if _WATCH_FOLDER not in code.co_filename]
+        callers = [name for name in filenames if is_user_file(name) or is_devshim_file(name)]
+        if _READING_CODE in codes or not callers or is_devshim_file(callers[0]):
             return True
         # Of the user's code that a loader calls, only `collate_fn` depends on the size of the share.
         return next((name for name in callers if name.startswith(_DATA_FOLDER)), _COLLATING_FILE) != _COLLATING_FILE
 
-    def _steer(self, name: str, own: torch.Tensor, bounds: tuple[int, ...], state_before: torch.Tensor) -> torch.Tensor:
+    def _steer(self, name: str, own: torch.Tensor, limit: int | None, state_before: int) -> torch.Tensor:
         """Return the values that the program gets in place of `own`."""
         site = f"{name}() at {user_line()}"
-        tape = self._tape
-        if tape is None:
-            self._count(site, own, bounds)
-            return own
-        if site in self._journal.plan.constant_draws:
-            torch.set_rng_state(state_before)  # The runs may make different numbers of such draws.
-            if name in PERMUTATIONS:
-                return own.sort().values
-            return torch.full_like(own, self._journal.plan.constant_draws[site])
-        state_key = (site, _digest(state_before))
-        if self.is_in_backward and state_key in self._places_by_state:
-            place = self._places_by_state[state_key]
-            return own if tape.is_recording else self._play(tape, site, place, own, bounds)[0]
+        draws = self._sites.get(site) or self._sites.setdefault(site, Draws(site, state_before, _typical(own)))
+        is_repeated = self._journal.is_in_backward and (site, state_before) in self._keys_by_state
+        if not is_repeated:
+            draws.count += 1
+            self._keys_by_state[site, state_before] = self._next_keys(site)
+        keys = self._keys_by_state[site, state_before]
+        values = own
+        if not self._is_reference:
+            values = self._play(draws, keys, own, limit)
+        elif not is_repeated:
+            draws.is_in_loop |= self._journal.has_begun_training
+            self._tape.draws.update(dict.fromkeys(keys, self._record(name, own, limit)))
+        constant = self._journal.plan.constant_draws.get(site)
+        return values if constant is None else torch.full_like(own, constant)
 
-        place = self._places_by_state[state_key] = tape.next_place(site)
-        if tape.is_recording:
-            tape.record(site, place, self._make_record(name, own, bounds))
-            self._count(site, own, bounds)
-            return own
-        values, is_doubtful = self._play(tape, site, place, own, bounds)
-        was_sliced = values is not own and tape.play(place).values.shape != own.shape
-        self._count(site, own, bounds, was_sliced, is_doubtful)
-        return values
+    def _next_keys(self, site: str) -> _Keys:
+        places = [(site, self._journal.num_updates, _user_stack()), (site, self._journal.num_updates)]
+        self._counts.update(places)
+        return tuple((*place, self._counts[place]) for place in places)
 
-    def _make_record(self, name: str, own: torch.Tensor, bounds: tuple[int, ...]) -> _Recorded:
+    def _record(self, name: str, own: torch.Tensor, limit: int | None) -> _Recorded:
         is_first_weights = name.endswith("_") and not self._journal.has_begun_training and not torch.is_grad_enabled()
         values = None
         if not is_first_weights and self._bytes_recorded + own.nbytes <= _MAX_BYTES_RECORDED:
             self._bytes_recorded += own.nbytes
             values = own.clone()
-        return _Recorded(values, bounds, self._journal.batch_sizes, torch.get_rng_state())
+        return _Recorded(values, limit, self._journal.batch_sizes, torch.get_rng_state())
 
-    def _play(
-        self, tape: Tape, site: str, place: Place, own: torch.Tensor, bounds: tuple[int, ...]
-    ) -> tuple[torch.Tensor, bool]:
-        """Return the reference's values if they fit and else `own`, and whether that choice is doubtful."""
-        recorded: _Recorded | None = tape.play(place)
+    def _play(self, draws: Draws, keys: _Keys, own: torch.Tensor, limit: int | None) -> torch.Tensor:
+        """Return the reference's values if they fit, and else `own`."""
+        draws.is_in_loop = draws.site in self._tape.sites and self._tape.sites[draws.site].is_in_loop
+        recorded = self._tape.draws.get(keys[0], self._tape.draws.get(keys[1]))
         if recorded is None:
-            return own, site in tape.sites_in_loop
+            draws.is_doubtful |= draws.is_in_loop
+            return own
         if self._journal.context.rank == 0:
-            torch.set_rng_state(recorded.generator_state)  # A later loader takes its seed from here.
-        if recorded.values is None:
-            return own, False
-        is_in_loop = site in tape.sites_in_loop
-        if recorded.bounds != bounds or recorded.values.ndim != own.ndim or recorded.values.dtype != own.dtype:
-            return own, is_in_loop
-        if recorded.values.shape == own.shape:
-            return (recorded.values if is_in_loop else own), False
-        share, is_doubtful = _take_share(recorded.values, recorded.batch_sizes, own)
-        return share, is_doubtful and is_in_loop
-
-    def _count(
-        self, site: str, own: torch.Tensor, bounds: tuple[int, ...], was_sliced: bool = False, is_doubtful: bool = False
-    ) -> None:
-        so_far = self._this_step.get(site) or Draws(self._journal.step, site, 0, 0, False, False, _typical(own), bounds)
-        self._this_step[site] = so_far._replace(
-            num_draws=so_far.num_draws + 1,
-            digest=hash((so_far.digest, _digest(own))),
-            was_sliced=so_far.was_sliced or was_sliced,
-            is_doubtful=so_far.is_doubtful or is_doubtful,
-        )
+            torch.set_rng_state(recorded.generator_state)  # A later loader takes its order from here.
+        whole = recorded.values
+        if whole is None:
+            return own
+        if limit is not None and recorded.limit is not None and limit != recorded.limit:
+            draws.ranges = (limit, recorded.limit) if draws.is_in_loop else None
+            return own
+        if whole.shape == own.shape and whole.dtype == own.dtype:
+            return whole if draws.is_in_loop else own
+        draws.is_per_sample |= own.numel() < whole.numel()
+        share, is_doubtful = _take_share(whole, recorded.batch_sizes, own)
+        draws.is_doubtful |= is_doubtful and draws.is_in_loop
+        return share
 
 
 def _take_share(whole: torch.Tensor, batch_sizes: set[int], own: torch.Tensor) -> tuple[torch.Tensor, bool]:
+    """Return this rank's part, or `own` if none fits, and whether that may be the part of other samples."""
+    if (whole.ndim, whole.dtype) != (own.ndim, own.dtype):
+        return own, True
     context = current_context()
     dim, *padded_dims = (dim for dim in range(own.ndim) if own.shape[dim] != whole.shape[dim])
     share = whole.tensor_split(context.world_size, dim)[context.rank]
     if share.shape[dim] != own.shape[dim] or any(own.shape[other] > whole.shape[other] for other in padded_dims):
         return own, True
-    # If the dimension isn't the batch's own, as with two views of each sample, the share may be of other samples.
-    is_doubtful = bool(padded_dims or whole.shape[dim] not in batch_sizes)
-    return share[tuple(map(slice, own.shape))], is_doubtful
+    # The dimension may not be the batch's own, as with two views of each sample.
+    return share[tuple(map(slice, own.shape))], bool(padded_dims or whole.shape[dim] not in batch_sizes)
 
 
-def _bounds(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[int, ...]:
-    """Return the range of random indices. Those of another range could be out of bounds."""
+def _limit(name: str, args: Any, kwargs: dict[str, Any]) -> int | None:
+    """Return the end of the range of random indices. Those of another range could be out of bounds."""
     if name == "multinomial":
-        return ((args[0] if args else kwargs["input"]).shape[-1],)
-    if name in ("randint", "randint_like", "random_", "choice", *PERMUTATIONS):
-        limits = [*args[: 1 if name == "choice" else 2], *(kwargs.get(key) for key in ("low", "high", "n"))]
-        return tuple(limit for limit in limits if isinstance(limit, int))
-    return ()
+        return int((args[0] if args else kwargs["input"]).shape[-1])
+    limits = [*args[: 1 if name == "choice" else 2], *(kwargs.get(key) for key in ("high", "n"))]
+    return max((each for each in limits if isinstance(each, int)), default=None) if name in _INDEX_DRAWS else None
+
+
+def _user_stack() -> tuple[tuple[str, int], ...]:
+    """Return the user's frames. Those around a `spawn` are left out, since only rank 0 has them."""
+    frames = []
+    for frame, line_number in traceback.walk_stack(inspect.currentframe()):
+        filename = frame.f_code.co_filename
+        if filename == os.path.join(_WATCH_FOLDER, "program.py"):
+            break
+        if is_user_file(filename):
+            frames.append((filename, line_number))
+    return tuple(frames)
 
 
 def _typical(values: torch.Tensor) -> float:
@@ -242,8 +266,8 @@ def _typical(values: torch.Tensor) -> float:
     return float(first_values.double().quantile(0.7, interpolation="lower"))
 
 
-def _digest(tensor: torch.Tensor) -> int:
-    return zlib.crc32(as_memoryview(tensor.flatten()[:10_000].clone().untyped_storage()))
+def _digest(generator_state: torch.Tensor) -> int:
+    return zlib.crc32(as_memoryview(generator_state.untyped_storage()))
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -1,76 +1,99 @@
-"""Records `save` and `load`, and copies the run's files at the points that a later run restarts from."""
+"""Records which files the program writes, and what they hold in the end. Only rank 0 does this."""
 
-import os
+import numbers
+import zlib
+from pathlib import Path
+from typing import Any
 
-from ...._runtime.hooks import TOOL_HOOKS
-from ...._utils.frames import user_line
-from ..events import FilesCopied, Load, Save, SavedFile
+import torch
+
+from ...._utils import compat, pytree
+from ...._utils.arrays import get_numpy
+from ...._utils.log import log_and_ignore
+from ..events import Fact, FinalFile, Wrote
 from ..sandbox import Sandbox
+from ..sandbox.mirror import inside
+from ..summaries import sketch
 from .journal import Journal
 
-_CHECKSUM_BYTES = 8  # A checkpoint ends with its checksum.
+_MAX_FILES = 100
+_MAX_TEXT_BYTES = 1 << 20
+_MAX_NUMBERS = 10_000
 
 
-class CheckpointWatcher:
+class FileWatcher:
     def __init__(self, journal: Journal, sandbox: Sandbox) -> None:
         self._journal = journal
-        self._plan = journal.plan
         self._sandbox = sandbox
-        self._saved: dict[str, SavedFile] = {}  # By the user's path.
-        self._points_ahead = dict(enumerate(journal.plan.save_points))
-        self._points_to_copy: list[int] = []
-        self.has_loaded = False
+        self._stamps: dict[Path, tuple[int, int, int]] = {}
+        self._texts_before_training: dict[Path, str] = {}
 
-    def install(self) -> None:
-        TOOL_HOOKS.redirect_save = self._redirect
-        TOOL_HOOKS.redirect_load = self._before_load
-        TOOL_HOOKS.is_save_due = self._is_save_due
-        TOOL_HOOKS.after_save = self._after_save
+    def note_writes(self) -> None:
+        """Call this before each update."""
+        if self._journal.context.rank != 0:
+            return
+        files = self._sandbox.changed_files().items()
+        # Libraries keep their downloads and compiled code in `.cache`.
+        stamps = {path: (s.st_mtime_ns, s.st_size, s.st_ino) for path, s in files if ".cache" not in path.parts}
+        changed = frozenset(self._name(path) for path, stamp in stamps.items() if self._stamps.get(path) != stamp)
+        self._stamps = stamps
+        self._journal.write(Wrote(self._journal.num_updates, changed))
+        if self._journal.num_updates == 0:
+            self._texts_before_training = {path: _read_text(path) or "" for path in self._newest()}
 
-    def _redirect(self, path: str) -> str:
-        return self._sandbox.stand_in_for(path) or path
+    def record_contents(self) -> None:
+        self.note_writes()
+        if len(self._stamps) > _MAX_FILES:
+            self._journal.observe(Fact.TOO_MANY_FILES)
+        for path in self._newest():
+            with compat.disable_torch_function(), log_and_ignore("read a link that leads nowhere", OSError):
+                self._journal.write(self._read(path))
 
-    def _before_load(self, path: str) -> str:
-        users_path = self._sandbox.users_path(path)
-        file = self._redirect(path)
-        checksum = _read_checksum(file)
-        is_input = users_path in self._plan.input_paths
-        self.has_loaded |= checksum is not None and not is_input
-        self._journal.write(Load(self._journal.step, user_line(), users_path, checksum))
-        return path if is_input and checksum is None else file
+    def _newest(self) -> list[Path]:
+        return sorted(self._stamps, key=self._stamps.__getitem__)[-_MAX_FILES:]
 
-    def _points_reached(self) -> list[int]:
-        line = user_line()
-        points = self._points_ahead.items()
-        return [index for index, point in points if point.line == line and point.step <= self._journal.step]
+    def _name(self, path: Path) -> str:
+        return self._sandbox.with_users_paths(str(path))
 
-    def _is_save_due(self, path: str) -> bool:
-        self._journal.write(Save(self._journal.step, user_line(), self._sandbox.users_path(path), is_timed=True))
-        return bool(self._points_reached())
-
-    def _after_save(self, path: str) -> None:
-        users_path = self._sandbox.users_path(path)
-        self._saved[users_path] = SavedFile(_read_checksum(self._redirect(path)), self._journal.num_updates)
-        self._journal.write(Save(self._journal.step, user_line(), users_path, is_timed=False))
-        for index in self._points_reached():
-            del self._points_ahead[index]
-            self._points_to_copy.append(index)
-
-    def copy_if_due(self) -> bool:
-        """Copy the files once the loop goes on, since a state may be in several. Say whether it did."""
-        points, self._points_to_copy = self._points_to_copy, []
-        for index in points if self._journal.context.rank == 0 else ():
-            copy = self._plan.folder / f"files-{index}"
-            self._sandbox.copy_changes(copy)
-            self._journal.write(FilesCopied(index, copy, dict(self._saved)))
-        return bool(points)
+    def _read(self, path: Path) -> FinalFile:
+        name = self._name(path)
+        if (text := _read_text(path)) is not None:
+            restart_from = self._journal.plan.restart_from
+            restored = _read_text(inside(restart_from, Path(name))) if restart_from else None
+            lines = text.removeprefix(self._texts_before_training.get(path, "")).splitlines()
+            return FinalFile(name, lines, {}, None, restored is not None and text.startswith(restored))
+        with log_and_ignore("load a file, which may be of any format", Exception):
+            is_array = path.suffix == ".npy"
+            return _describe_values(name, get_numpy().load(path) if is_array else _load_checkpoint(path))
+        checksum = 0
+        with path.open("rb") as file:
+            while block := file.read(1 << 24):
+                checksum = zlib.crc32(block, checksum)
+        return FinalFile(name, [], {}, checksum, False)
 
 
-def _read_checksum(path: str) -> bytes | None:
-    """Return what tells a checkpoint from any other, even after the program has renamed it. None if there is none."""
+def _read_text(path: Path) -> str | None:
     try:
-        with open(path, "rb") as file:
-            file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
-            return file.read()
-    except OSError:
+        return path.read_text(encoding="utf-8") if path.stat().st_size <= _MAX_TEXT_BYTES else None
+    except (OSError, UnicodeDecodeError):
         return None
+
+
+def _load_checkpoint(path: Path) -> Any:
+    with path.open("rb") as file:  # Given a name, torch would insist on its own idea of the suffix.
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def _is_devshims_own_state(value: Any) -> bool:
+    """That of a loader or of the generators is meant to depend on the ranks, and on a run's history."""
+    return type(value) is dict and "kind" in value and "version" in value
+
+
+def _describe_values(name: str, contents: Any) -> FinalFile:
+    lines, tensors = [], {}
+    for path, value in pytree.flatten(contents, "contents", _is_devshims_own_state):
+        if isinstance(value, numbers.Real):
+            lines.append(f"{path} = {value!r}")
+        elif hasattr(value, "shape"):
+            tensors[path] = tuple(value.shape), sketch(torch.as_tensor(value).detach())
+    return FinalFile(name, lines[:_MAX_NUMBERS], tensors, None, False)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from ...._utils import compat
-from ...._utils.frames import is_devshim_file
-from ..events import AUTOCAST
+from ...._utils.frames import is_devshim_file, user_line
+from ..events import Fact
 from .draws import TORCH_DRAWS, DrawSteering
+from .dropout import WITH_DROPOUT, without_dropout
 from .journal import Journal
-from .layers import LAYERS, LayerSteering
 from .updates import UpdateWatcher
 
 _BACKWARD_FUNCTIONS = (torch.autograd.backward, torch.autograd.grad)
@@ -24,15 +24,10 @@ _USES_OF_WEIGHTS = frozenset({"matmul", "mm", "mv", "linear", "mul", "__getitem_
 
 
 class VerifyMode(torch.overrides.TorchFunctionMode):
-    """`layers` is None in a natural run."""
-
-    def __init__(
-        self, journal: Journal, updates: UpdateWatcher, draws: DrawSteering, layers: LayerSteering | None
-    ) -> None:
+    def __init__(self, journal: Journal, updates: UpdateWatcher, draws: DrawSteering) -> None:
         self._journal = journal
         self._updates = updates
         self._draws = draws
-        self._layers = layers
         self._last_parameter_data: torch.Tensor | None = None
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -40,10 +35,12 @@ class VerifyMode(torch.overrides.TorchFunctionMode):
         kwargs = kwargs or {}
         if name == "__get__":
             return self._get_attribute(func, args[0])
-        if name in TORCH_DRAWS:
+        if name in TORCH_DRAWS and not self._journal.is_natural:
             return self._draws.draw(name, func, args, kwargs)
-        if name in LAYERS and self._layers is not None:
-            return self._layers.call(name, func, args, kwargs, self._draws.is_in_backward)
+        if name in WITH_DROPOUT and not self._journal.is_natural and (changed := without_dropout(name, args, kwargs)):
+            self._journal.observe(Fact.DROPOUT)
+            self._draws.note_unsteered_noise(f"the dropout at {user_line()}")
+            return func(*changed[0], **changed[1])
         if func is torch.Tensor.backward or func is torch.nn.functional.gumbel_softmax:
             return self._call_with_mode_on(func, args, kwargs, is_backward=func is torch.Tensor.backward)
         if func in _BACKWARD_FUNCTIONS:
@@ -70,15 +67,15 @@ class VerifyMode(torch.overrides.TorchFunctionMode):
 
     def _call_with_mode_on(self, func: Callable[..., Any], args: Any, kwargs: Any, *, is_backward: bool) -> Any:
         """A mode is off inside the calls that it sees. It must be on when activation checkpointing reruns layers."""
-        was_in_backward = self._draws.is_in_backward
+        was_in_backward = self._journal.is_in_backward
         if is_backward and not was_in_backward and self._journal.is_recording:
             self._updates.note_backward(args[:1])
-        self._draws.is_in_backward = was_in_backward or is_backward
+        self._journal.is_in_backward = was_in_backward or is_backward
         try:
             with self:
                 return compat.without_torch_function_dispatch(func)(*args, **kwargs)
         finally:
-            self._draws.is_in_backward = was_in_backward
+            self._journal.is_in_backward = was_in_backward
 
 
 def _is_called_by_clipping() -> bool:
@@ -97,7 +94,7 @@ def turn_off_autocast(journal: Journal) -> None:
         self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: bool | None = None
     ) -> None:
         if enabled:
-            journal.observe(AUTOCAST)
+            journal.observe(Fact.AUTOCAST)
         initialize(self, device_type, dtype, False, cache_enabled)
 
     torch.autocast.__init__ = initialize_as_off  # type: ignore[method-assign]

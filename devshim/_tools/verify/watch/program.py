@@ -20,63 +20,60 @@ from ...._runtime.hooks import TOOL_HOOKS
 from ...._runtime.world import solo
 from ...._utils import compat
 from ...._utils.frames import is_user_file
-from ..events import SHARDED_SPAWN, SPAWN, STUCK, Ended
-from ..plan import Role, RunPlan
+from ..events import Ended, Fact
+from ..plan import RunPlan
 from ..sandbox import Sandbox
+from .checkpoints import CheckpointWatcher
 from .data import DataWatcher
 from .draws import DrawSteering
-from .early_stops import watch_early_stops
-from .files import CheckpointWatcher
-from .journal import Enough, Journal
-from .layers import LayerSteering
+from .files import FileWatcher
+from .journal import Enough, Journal, call_before
 from .mode import VerifyMode, turn_off_autocast
-from .output import OutputWatcher, speed_up_clocks
-from .schedulers import watch_plateau_schedulers
-from .tape import Tape
+from .output import OutputWatcher
 from .updates import UpdateWatcher
 
+_END_CALL = Call("the end of the program")
 _SPAWN_CALL = Call("the program's own spawn()")
 
 
 def watch_program(rank: int, plan: RunPlan, sandbox: Sandbox, fn: Callable[..., Any], args: Sequence[Any]) -> None:
     journal = Journal(plan, current_context())
-    tape = None if journal.is_natural else Tape(journal)
-    draws = DrawSteering(journal, tape)
-    checkpoints = CheckpointWatcher(journal, sandbox)
-    updates = UpdateWatcher(journal, draws, checkpoints)
-    for watcher in (OutputWatcher(journal), DataWatcher(journal, draws, updates.note_batch), checkpoints, updates):
+    draws = DrawSteering(journal)
+    checkpoints, files = CheckpointWatcher(journal, sandbox), FileWatcher(journal, sandbox)
+    updates = UpdateWatcher(journal, checkpoints, files)
+    for watcher in (
+        OutputWatcher(journal),
+        DataWatcher(journal, draws, updates.note_batch),
+        checkpoints,
+        updates,
+        draws,
+    ):
         watcher.install()
-    draws.install_in_numpy()
-    watch_plateau_schedulers(journal)
+    call_before(torch, "compile", lambda *_, **__: journal.observe(Fact.COMPILE))
     if not journal.is_natural:
         turn_off_autocast(journal)
-        watch_early_stops(journal)
-    if plan.role is Role.CONTROL:
-        speed_up_clocks()
     if plan.seconds_without_progress is not None:
         arguments = (journal, threading.get_ident(), plan.seconds_without_progress)
         threading.Thread(target=_end_if_stuck, args=arguments, daemon=True).start()
 
-    layers = None if tape is None else LayerSteering(journal, tape)
-    if layers is not None:
-        layers.install()
-
-    mode = VerifyMode(journal, updates, draws, layers)
     was_stopped = False
     try:
         # Compiled code would hide its calls from the mode.
-        with full_precision(), torch.compiler.set_stance("force_eager"), mode:
+        with full_precision(), torch.compiler.set_stance("force_eager"), VerifyMode(journal, updates, draws):
             _OwnSpawn(journal).run(fn, args)
     except Enough:
         was_stopped = True
     except SystemExit as system_exit:
         if system_exit.code not in (None, 0):
             raise
+    finally:
+        draws.close()
     journal.note_progress()
     checkpoints.copy_if_due()
-    draws.flush()
-    if tape is not None:
-        tape.close()
+    if not was_stopped:  # Another rank may still be writing.
+        journal.context.channel.barrier(_END_CALL)
+    journal.is_over = True
+    files.record_contents()
     journal.write(Ended(was_stopped, journal.longest_pause, updates.idle_optimizers))
     journal.is_closed = True
 
@@ -113,9 +110,9 @@ class _OwnSpawn:
             self._spawn_in_place(job.fn, job.args)
 
     def _spawn(self, fn: Callable[..., Any], args: Sequence[Any], sharded: bool) -> list[Any]:
-        self._journal.observe(SPAWN)
+        self._journal.observe(Fact.SPAWN)
         if sharded:
-            self._journal.observe(SHARDED_SPAWN)
+            self._journal.observe(Fact.SHARDED_SPAWN)
         if self._has_waiting_ranks:
             self._job_file.unlink(missing_ok=True)  # The ranks may still have the last one mapped.
             with Job(fn, args) as job, self._job_file.open("wb") as file:
@@ -137,10 +134,10 @@ def _end_if_stuck(journal: Journal, thread_id: int, seconds: float) -> None:
     """If ranks wait for a late one, they time out first and name it. This is for a hang that nobody waits for."""
     while time.monotonic() - journal.last_progress < 1.5 * seconds:
         time.sleep(0.2)
-    if journal.is_closed:
+    if journal.is_over:
         return
     stack = traceback.extract_stack(compat.frame_of_thread(thread_id))
     frame = next((frame for frame in reversed(stack) if is_user_file(frame.filename)), stack[-1])
-    journal.observe(STUCK, f"{frame.filename}:{frame.lineno}")
+    journal.observe(Fact.STUCK, f"{frame.filename}:{frame.lineno}")
     time.sleep(1)  # The other ranks get to say where they are.
     os._exit(1)

@@ -1,10 +1,11 @@
 """Looks at learning-rate schedulers, whose mistakes may not change a learning rate for many epochs."""
 
+import collections
 import copy
-import functools
-import gc
+import statistics
 import types
 import warnings
+import weakref
 from typing import Any
 
 from torch.optim import Optimizer
@@ -12,35 +13,42 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ...._utils.frames import user_line
 from ...._utils.log import log_and_ignore
-from ..events import Decision
-from .journal import Journal
+from ..events import Printed
+from .journal import Journal, call_before
 
 _FORECAST_STEPS = 1000
 
 
-def watch_plateau_schedulers(journal: Journal) -> None:
-    step = ReduceLROnPlateau.step
+class SchedulerWatcher:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._schedulers: weakref.WeakSet[Any] = weakref.WeakSet()  # An optimizer doesn't know its own.
 
-    @functools.wraps(step)
-    def watched_step(scheduler: ReduceLROnPlateau, metrics: Any, *args: Any, **kwargs: Any) -> None:
-        journal.write(Decision(journal.step, user_line(), "ReduceLROnPlateau", (float(metrics),)))
-        step(scheduler, metrics, *args, **kwargs)
+    def install(self) -> None:
+        for kind in (LRScheduler, ReduceLROnPlateau):
+            call_before(kind, "__init__", lambda scheduler, *_, **__: self._schedulers.add(scheduler))
+        call_before(ReduceLROnPlateau, "step", self._record_metric)
 
-    ReduceLROnPlateau.step = watched_step  # type: ignore[method-assign,assignment]
+    def _record_metric(self, scheduler: ReduceLROnPlateau, metrics: Any, *_: object, **__: object) -> None:
+        """The metric is compared as if the program had printed it."""
+        text = f"ReduceLROnPlateau's metric: {float(metrics):.5e}"
+        self._journal.write(Printed(self._journal.num_updates, user_line(), text))
+
+    def describe(self, optimizer: Optimizer) -> dict[str, float]:
+        """Return numbers that say what the optimizer's schedulers will do."""
+        numbers: dict[str, float] = collections.defaultdict(float)
+        for scheduler in [each for each in self._schedulers if getattr(each, "optimizer", None) is optimizer]:
+            name = type(scheduler).__name__
+            if isinstance(scheduler, ReduceLROnPlateau):
+                numbers[f"best score of the {name}"] += scheduler.best
+                numbers[f"count of bad epochs of the {name}"] += scheduler.num_bad_epochs
+            else:
+                numbers[f"mean of the learning rates that the {name} will set"] += _forecast(scheduler, optimizer)
+        return numbers
 
 
-def forecast_schedules(optimizer: Optimizer) -> dict[str, list[float]]:
-    """Return the learning rates that each of the optimizer's schedulers will set, by the scheduler's class."""
-    forecasts: dict[str, list[float]] = {}
-    for scheduler in gc.get_objects():  # An optimizer doesn't know its schedulers.
-        if issubclass(type(scheduler), LRScheduler) and getattr(scheduler, "optimizer", None) is optimizer:
-            forecasts.setdefault(type(scheduler).__name__, []).extend(_forecast(scheduler, optimizer))
-    return {name: sorted(values) for name, values in forecasts.items()}
-
-
-def _forecast(scheduler: Any, optimizer: Optimizer) -> list[float]:
-    if isinstance(scheduler, ReduceLROnPlateau):
-        return [scheduler.best, scheduler.num_bad_epochs]
+def _forecast(scheduler: Any, optimizer: Optimizer) -> float:
+    """The scheduler's own count would not do: a new ExponentialLR goes on correctly from a loaded optimizer."""
     groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
     stand_in = types.SimpleNamespace(param_groups=copy.deepcopy(groups), step=None)
     rates = []
@@ -50,4 +58,4 @@ def _forecast(scheduler: Any, optimizer: Optimizer) -> list[float]:
         for _ in range(_FORECAST_STEPS):
             scheduler_copy.step()
             rates.append(float(stand_in.param_groups[0]["lr"]))
-    return rates
+    return statistics.fmean(rates or [0])

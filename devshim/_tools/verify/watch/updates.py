@@ -1,7 +1,6 @@
 """Records each update of the weights with all that led to it, and keeps a run's weights equal to the reference's."""
 
 import functools
-import gc
 import numbers
 import random
 import shutil
@@ -22,26 +21,28 @@ from ...._utils import compat, pytree
 from ...._utils.arrays import get_numpy
 from ...._utils.frames import user_line
 from ...._utils.rng import derive_seed
-from ..events import BACKWARD, HIDDEN_DRAWS, Batch, Clipping, Reduction, Update
+from ..events import Batch, Clipping, Fact, Reduction, Update
 from ..plan import Role
 from ..summaries import Summary, sketch
-from .draws import DrawSteering
-from .files import CheckpointWatcher
-from .journal import Enough, Journal
-from .schedulers import forecast_schedules
+from .checkpoints import CheckpointWatcher
+from .files import FileWatcher
+from .journal import Enough, Journal, call_before
+from .schedulers import SchedulerWatcher
 
 # About ten times float32's rounding error.
 _CONTROL_NOISE = 1e-6
 _MAX_STORED_BYTES = 8 << 30
 _MAX_BACKWARD_PASSES_IN_A_STEP = 300
 _MAX_INPUTS = 16
+_OUTPUT_WIDTH = 256
 
 
 class UpdateWatcher:
-    def __init__(self, journal: Journal, draws: DrawSteering, checkpoints: CheckpointWatcher) -> None:
+    def __init__(self, journal: Journal, checkpoints: CheckpointWatcher, files: FileWatcher) -> None:
         self._journal = journal
         self._plan = journal.plan
-        self._draws = draws
+        self._files = files
+        self._schedulers = SchedulerWatcher(journal)
         self._checkpoints = checkpoints
         self._thread_id = threading.get_ident()
         self._models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
@@ -62,6 +63,7 @@ class UpdateWatcher:
     def _forget_last_update(self) -> None:
         self._batches: list[Batch] = []
         self._inputs: list[Summary] = []
+        self._outputs: list[Summary] = []
         self._clipping: Clipping | None = None
         self._reductions: list[Reduction] = []
         self._num_backward_passes = 0
@@ -72,14 +74,8 @@ class UpdateWatcher:
         register_module_forward_pre_hook(self._before_forward)
         register_module_forward_hook(self._after_forward, with_kwargs=True, always_call=True)
         TOOL_HOOKS.on_reduction = self._note_reduction
-        initialize = Optimizer.__init__
-
-        @functools.wraps(initialize)
-        def watched_initialize(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-            initialize(optimizer, *args, **kwargs)
-            self._idle_optimizers[id(optimizer)] = user_line()
-
-        Optimizer.__init__ = watched_initialize  # type: ignore[method-assign,assignment]
+        call_before(Optimizer, "__init__", lambda new, *_, **__: self._idle_optimizers.update({id(new): user_line()}))
+        self._schedulers.install()
 
     @property
     def idle_optimizers(self) -> list[str]:
@@ -90,19 +86,19 @@ class UpdateWatcher:
         """Whether the program seems to compute without modules, so that its data must be found in torch's calls."""
         return not self._models and not self._module_depth and len(self._inputs) < _MAX_INPUTS
 
-    def note_batch(self, batch: Batch | None) -> None:
+    def note_batch(self, batch: Batch) -> None:
         self._note_progress()
-        if batch is not None:
-            self._journal.write(batch)
+        self._journal.write(batch)
+        if torch.is_grad_enabled():
             self._batches.append(batch)
 
     def note_inputs(self, inputs: Any) -> None:
-        if len(self._inputs) < _MAX_INPUTS and not self._draws.is_in_backward:
+        if len(self._inputs) < _MAX_INPUTS and not self._journal.is_in_backward:
             self._inputs += self._journal.summarize(inputs)
 
     def note_backward(self, roots: Any) -> None:
         self._note_progress()
-        self._journal.observe(BACKWARD)
+        self._journal.observe(Fact.BACKWARD)
         self._journal.has_begun_training = True
         self._num_backward_passes += 1
         if self._num_backward_passes > _MAX_BACKWARD_PASSES_IN_A_STEP and self._running_optimizer is None:
@@ -127,8 +123,10 @@ class UpdateWatcher:
                 parameter.data.copy_(self._disturb(parameter.data))
         self._journal.num_updates += 1
 
-    def _note_reduction(self, name: str, op: str) -> None:
-        self._reductions.append(Reduction(name, user_line(), op))
+    def _note_reduction(self, name: str, op: str | None, weight: Any) -> tuple[str | None, Any]:
+        line, trial = user_line(), self._plan.trial
+        self._reductions.append(Reduction(name, line, op, weight is not None))
+        return (trial.op, None) if trial and line in trial.lines else (op, weight)
 
     def _note_progress(self) -> None:
         self._journal.note_progress()
@@ -147,12 +145,21 @@ class UpdateWatcher:
         self._module_depth -= 1
         state_before, self._state_before_script = self._state_before_script, None
         if state_before is not None and not torch.equal(state_before, torch.get_rng_state()):
-            self._journal.observe(HIDDEN_DRAWS)
+            self._journal.observe(Fact.SCRIPTED_DRAWS)
         if self._module_depth == 0 and self._journal.is_recording and next(module.parameters(), None) is not None:
             self._models[id(module)] = module
             is_training = torch.is_grad_enabled() and (module.training or not self._journal.has_begun_training)
             if is_training and output is not None and not torch.jit.is_tracing():
                 self.note_inputs((args, kwargs))
+                self._note_outputs(output)
+
+    def _note_outputs(self, output: Any) -> None:
+        """They only serve to explain a difference, so a corner of each will do, and only on the CPU."""
+        if self._plan.backend == "cpu" and len(self._outputs) < _MAX_INPUTS and not self._journal.is_in_backward:
+            with compat.disable_torch_function():
+                tensors = [leaf for leaf in pytree.leaves(output) if type(leaf) is torch.Tensor and not leaf.is_nested]
+                dense = [tensor.detach() for tensor in tensors if tensor.layout is torch.strided]
+                self._outputs += self._journal.summarize([t[..., :_OUTPUT_WIDTH] if t.ndim > 1 else t for t in dense])
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         self._idle_optimizers.pop(id(optimizer), None)
@@ -175,10 +182,14 @@ class UpdateWatcher:
         # A subclass's step runs the hooks again when it calls its base class's, and that is the one that ends first.
         self._running_optimizer = None
         with compat.disable_torch_function(), torch.no_grad():
+            parameters, num_updates = _parameters_of(optimizer), self._journal.num_updates
             if self._plan.role is Role.REFERENCE:
-                self._store_weights(_parameters_of(optimizer))
+                self._store_weights(parameters)
             elif not self._journal.is_natural:
-                self._take_reference_weights(_parameters_of(optimizer))
+                # Adam turns a gradient's rounding error into a whole step if the gradient is near zero.
+                self._take_reference_weights(parameters, f"weights-{num_updates}.pt")
+            elif self._plan.setback_after is not None and num_updates >= self._plan.setback_after:
+                self._take_reference_weights(parameters, _name_for_earliest(parameters))
         self._journal.num_updates += 1
 
     def _number_of(self, parameters: Sequence[torch.Tensor]) -> int:
@@ -189,15 +200,15 @@ class UpdateWatcher:
     def _begin_update(self, parameters: Sequence[torch.Tensor]) -> None:
         """Count the step, and end the program if that is one too many."""
         self._note_progress()
-        self._draws.flush()
+        self._files.note_writes()
         journal = self._journal
         journal.has_begun_training = True
         restarted_from_nothing = self._plan.restart_from is not None and not self._checkpoints.has_loaded
-        if journal.num_updates == self._plan.max_optimizer_calls or restarted_from_nothing:
+        if journal.num_updates == self._plan.max_updates or restarted_from_nothing:
             raise Enough
         number = self._number_of(parameters)
         if journal.step == 0 or number in self._optimizers_in_step:
-            if journal.step == self._plan.steps or self._is_out_of_space:
+            if self._plan.role is Role.REFERENCE and (journal.step == self._plan.steps or self._is_out_of_space):
                 raise Enough
             journal.step += 1
             self._optimizers_in_step.clear()
@@ -206,29 +217,29 @@ class UpdateWatcher:
     def _record_update(self, parameters: list[torch.Tensor], optimizer: Optimizer | None) -> None:
         journal = self._journal
         number = self._number_of(parameters)
-        has_state = journal.is_natural and optimizer is not None
         with compat.disable_torch_function():
-            schedules = models = None
-            if optimizer is not None and has_state and number not in self._optimizers_with_forecast:
-                self._optimizers_with_forecast.add(number)
-                schedules, models = forecast_schedules(optimizer), self._hash_all_models()
+            settings, state = _settings_of(optimizer) if optimizer else {}, []
+            if optimizer is not None and journal.is_natural:
+                state = self._sketch(_state_of(optimizer))
+                if number not in self._optimizers_with_forecast and journal.context.rank == 0:
+                    self._optimizers_with_forecast.add(number)
+                    settings |= self._schedulers.describe(optimizer)
             update = Update(
                 step=journal.step,
                 line=user_line(),
-                optimizer=number,
                 parameter_names=self._name(parameters),
+                optimizer=number,
                 resolution=max(torch.finfo(p.dtype).eps for p in parameters if p.is_floating_point() or p.is_complex()),
-                settings=_settings_of(optimizer) if optimizer else {},
+                settings=settings,
                 weights=self._sketch(parameters),
                 gradients=self._sketch([parameter.grad for parameter in parameters]),
+                optimizer_state=state,
+                generators=_hash_generators() if journal.is_natural else 0,
                 batches=self._batches,
                 inputs=self._inputs,
+                outputs=self._outputs,
                 clipping=self._clipping,
                 reductions=self._reductions,
-                optimizer_state=self._sketch(_state_of(optimizer)) if optimizer and has_state else [],
-                generators=_hash_generators() if journal.is_natural else 0,
-                schedules=schedules,
-                models=models,
             )
         journal.write(update)
         self._forget_last_update()
@@ -236,19 +247,6 @@ class UpdateWatcher:
     def _sketch(self, tensors: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
         copies = iter(self._journal.download([tensor for tensor in tensors if tensor is not None]))
         return [sketch(None if tensor is None else next(copies)) for tensor in tensors]
-
-    def _hash_all_models(self) -> dict[str, list[int]]:
-        """Some change without an optimizer, and affect no gradient: an average of the weights, or the best so far."""
-        modules = [candidate for candidate in gc.get_objects() if issubclass(type(candidate), nn.Module)]
-        modules = [module for module in modules if vars(module)]  # A constructor may have failed.
-        parts = {id(child) for module in modules for child in module.children()}
-        hashes: dict[str, list[int]] = {}
-        for model in (module for module in modules if id(module) not in parts):
-            # Gathering a sharded parameter would need every rank to find the models in the same order.
-            weights = [p for p in model.parameters() if type(p) is nn.Parameter and not (p.is_meta or is_spread(p))]
-            sketches = [values.tolist() for values in self._sketch(weights)]
-            hashes.setdefault(type(model).__name__, []).append(derive_seed(sketches))
-        return {name: sorted(values) for name, values in hashes.items()}
 
     def _name(self, parameters: Sequence[torch.Tensor]) -> list[str]:
         names: dict[int, str] = {}
@@ -262,13 +260,14 @@ class UpdateWatcher:
         path = self._plan.folder / f"weights-{self._journal.num_updates}.pt"
         weights = self._journal.download(parameters)
         torch.save([None if not p.requires_grad else w for p, w in zip(parameters, weights)], path)
+        if not (earliest := self._plan.folder / _name_for_earliest(parameters)).exists():
+            earliest.symlink_to(path)
         size = path.stat().st_size
         self._stored_bytes += size
         self._is_out_of_space = self._stored_bytes > _MAX_STORED_BYTES or shutil.disk_usage(path).free < 20 * size
 
-    def _take_reference_weights(self, parameters: list[torch.Tensor]) -> None:
-        """Adam turns a gradient's rounding error into a whole step if the gradient is near zero. This undoes that."""
-        path = self._plan.reference_folder / f"weights-{self._journal.num_updates}.pt"
+    def _take_reference_weights(self, parameters: list[torch.Tensor], file_name: str) -> None:
+        path = self._plan.reference_folder / file_name
         weights = torch.load(path, weights_only=True) if path.exists() else []
         if len(weights) != len(parameters):
             return  # The runs have parted, which the comparison will report.
@@ -286,6 +285,11 @@ class UpdateWatcher:
 
 def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _name_for_earliest(parameters: Sequence[torch.Tensor]) -> str:
+    """A resumed run may meet the optimizers in another order, so their weights are known by their shapes."""
+    return f"earliest-weights-{derive_seed([tuple(parameter.shape) for parameter in parameters])}.pt"
 
 
 def _state_of(optimizer: Optimizer) -> list[torch.Tensor | None]:
