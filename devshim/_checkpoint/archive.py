@@ -11,7 +11,7 @@ import struct
 import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import torch
 
@@ -25,14 +25,26 @@ _COMMENT_LENGTH = struct.Struct("<H")
 _ENTRY_HEADER = struct.Struct("<26xHH")
 _OLD_FORMAT_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 
+_NEEDS_TRUST = (
+    "which this torch can't read without letting the file run code. If you trust the file, open it with "
+    "torch.load(weights_only=False), or with pickle if that wrote it, and save it again."
+)
+_TORCHSCRIPT = (
+    "is a TorchScript program, and devshim never runs code from a file. If you trust the file, open it with "
+    "torch.jit.load(), which torch has up to 2.15, and save its state_dict()."
+)
+# By how a file, or an entry of a zip, begins.
+_OTHER_FORMATS = {
+    rb'.{8}\{"': "is a safetensors file, not a checkpoint. Open it with safetensors.torch.load_file().",
+    rb"\x93NUMPY": "is a NumPy file, not a checkpoint. Open it with numpy.load().",
+    rb"version https://git-lfs": "is a Git LFS pointer, not the checkpoint itself. Fetch that with `git lfs pull`.",
+    rb"\x80\x04": f"was written with pickle protocol 4, {_NEEDS_TRUST}",
+    rb"\x80\x05": f"was written with pickle protocol 5, {_NEEDS_TRUST}",
+}
+
 
 class UnreadableArchive(Exception):
     """The message says what is wrong with a file, and is meant to follow its name."""
-
-
-class Loaded(NamedTuple):
-    contents: Any
-    fingerprint: int  # Tells one file from another.
 
 
 def dump(contents: Any, file: IO[bytes]) -> None:
@@ -54,16 +66,14 @@ def dump(contents: Any, file: IO[bytes]) -> None:
     file.flush()
 
 
-def load(file: IO[bytes], same_file: IO[bytes]) -> Loaded:
+def load(file: IO[bytes], same_file: IO[bytes]) -> Any:
     """Read and verify a checkpoint. It is open twice, so that both can happen at once."""
     try:
-        size = same_file.seek(0, os.SEEK_END)
-        same_file.seek(0)
         first_bytes = same_file.read(64)
-        if not first_bytes.startswith(b"PK"):  # torch's format from before 1.6 has no checksums.
-            _refuse_other_formats(first_bytes)
-            return Loaded(_unpickle(file), size)
-        return _load_zip(file, same_file, size)
+        if first_bytes.startswith(b"PK"):
+            return _load_zip(file, same_file)
+        _refuse_other_formats(first_bytes)
+        return _unpickle(file)  # torch's format from before 1.6 has no checksums.
     except (UnreadableArchive, MemoryError):
         raise
     except Exception as error:  # Damage can surface as almost any error.
@@ -71,10 +81,10 @@ def load(file: IO[bytes], same_file: IO[bytes]) -> Loaded:
         raise UnreadableArchive(f"is damaged, or is not a checkpoint ({reason:.200}). Use an earlier copy.") from None
 
 
-def _load_zip(file: IO[bytes], same_file: IO[bytes], size: int) -> Loaded:
+def _load_zip(file: IO[bytes], same_file: IO[bytes]) -> Any:
     archive = zipfile.ZipFile(same_file)
     entries = archive.infolist()
-    checksum = _header_checksum(same_file, entries, end=size - _COMMENT_BYTES)
+    checksum = _header_checksum(same_file, entries, end=same_file.seek(-_COMMENT_BYTES, os.SEEK_END))
     same_file.seek(-_END_RECORD_BYTES, os.SEEK_END)
     last_bytes = same_file.read()
     if _END_RECORD_WITHOUT_COMMENT.fullmatch(last_bytes):
@@ -85,53 +95,26 @@ def _load_zip(file: IO[bytes], same_file: IO[bytes], size: int) -> Loaded:
     # Only the tensors' bytes are safe to read while they are still being verified.
     tensor_entries = [entry for entry in entries if "/data/" in entry.filename]
     _verify(archive, [entry for entry in entries if "/data/" not in entry.filename])
-    _refuse_other_archives(archive)
+    for name in archive.namelist():
+        if name.partition("/")[2] == "constants.pkl":
+            raise UnreadableArchive(_TORCHSCRIPT)
+        if name.endswith(("/data.pkl", ".npy")):
+            with archive.open(name) as entry:
+                _refuse_other_formats(entry.read(8))
     with ThreadPoolExecutor(1) as pool:
         verification = pool.submit(_verify, archive, tensor_entries)
         contents = _unpickle(file)
         verification.result()
-    return Loaded(contents, checksum)
+    return contents
 
 
 def _refuse_other_formats(first_bytes: bytes) -> None:
     """Say what a healthy file of another kind is, so that nobody takes it for damaged."""
-    if first_bytes[8:10] == b'{"':
-        raise UnreadableArchive("is a safetensors file, not a checkpoint. Open it with safetensors.torch.load_file().")
-    if first_bytes.startswith(b"\x93NUMPY"):
-        raise UnreadableArchive("is a NumPy file, not a checkpoint. Open it with numpy.load().")
-    if first_bytes.startswith(b"version https://git-lfs"):
-        raise UnreadableArchive("is a Git LFS pointer, not the checkpoint itself. Fetch that with `git lfs pull`.")
-    _refuse_newer_pickle(first_bytes)
+    for pattern, message in _OTHER_FORMATS.items():
+        if re.match(pattern, first_bytes, re.DOTALL):
+            raise UnreadableArchive(message)
     if _OLD_FORMAT_MAGIC in first_bytes and torch.__version__ >= "2.16":
-        raise UnreadableArchive(
-            "is in torch's format from before 1.6, which this torch can't read without letting the file run code. If "
-            "you trust the file, open it with torch.load(weights_only=False), and save it again."
-        )
-
-
-def _refuse_other_archives(archive: zipfile.ZipFile) -> None:
-    names = {name.partition("/")[2] or name: name for name in archive.namelist()}  # Without the archive's own folder.
-    if "constants.pkl" in names:
-        raise UnreadableArchive(
-            "is a TorchScript program, and devshim never runs code from a file. If you trust the file, open it with "
-            "torch.jit.load(), which torch has up to 2.15, and save its state_dict()."
-        )
-    if "archive_format" in names:
-        raise UnreadableArchive("is an exported program, not a checkpoint. If you trust it, use torch.export.load().")
-    if names and all(name.endswith(".npy") for name in names):
-        raise UnreadableArchive("is a NumPy archive, not a checkpoint. Open it with numpy.load().")
-    if "data.pkl" in names:
-        with archive.open(names["data.pkl"]) as data:
-            _refuse_newer_pickle(data.read(2))
-
-
-def _refuse_newer_pickle(first_bytes: bytes) -> None:
-    if first_bytes[:2] in (pickle.PROTO + b"\4", pickle.PROTO + b"\5"):
-        raise UnreadableArchive(
-            f"was written with pickle protocol {first_bytes[1]}, which torch can't read without letting the file run "
-            "code. If you trust the file, open it with torch.load(weights_only=False), or with pickle if that wrote "
-            "it, and save it again."
-        )
+        raise UnreadableArchive(f"is in torch's format from before 1.6, {_NEEDS_TRUST}")
 
 
 def _header_checksum(file: IO[bytes], entries: list[zipfile.ZipInfo], end: int) -> int:

@@ -1,4 +1,4 @@
-"""Checks that what a checkpoint holds fits a live tensor, module or optimizer, without changing it."""
+"""Checks that what a checkpoint holds fits a live object, without changing it."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,10 +9,6 @@ from torch import nn
 from .._backends.sharding import is_spread
 from .._utils.tensors import expanded_dimensions, is_sharded
 
-# The entries of an optimizer's state that have their parameter's shape.
-_PARAMETER_SHAPED_STATE = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "sum"}
-# These choose an optimizer's kernels, and one device's choice fails on another. The live optimizer keeps its own.
-_KERNEL_OPTIONS = ("capturable", "fused", "foreach")
 _MAX_KEYS_SHOWN = 5
 _USUAL_HINT = "Build the objects as they were when saved, or leave that entry out of into"
 
@@ -21,7 +17,7 @@ class DoesNotFit(Exception):
     """The message says which part doesn't fit, and is meant to follow "The file does not fit: "."""
 
     def __init__(self, message: str, hint: str = _USUAL_HINT) -> None:
-        super().__init__(message)
+        super().__init__(message.rstrip("."))
         self.hint = hint
 
 
@@ -60,33 +56,6 @@ def check_tensor(live: torch.Tensor, saved: Any, path: str, *, is_remote: bool) 
     is_same_kind = saved.layout == live.layout and saved.is_quantized == live.is_quantized
     if (saved.is_meta and not is_remote) or not is_same_kind or not torch.can_cast(saved.dtype, live.dtype):
         raise DoesNotFit(f"{path} is {_describe_type(live)}, and the file has {_describe_type(saved)}")
-
-
-def fit_optimizer(optimizer: torch.optim.Optimizer, saved: Any, path: str) -> Any:
-    """Return the state dict to load. torch itself would accept state of any shape, and fail at the next step."""
-    check_keys(("state", "param_groups"), saved, path)
-    check_keys((), saved["state"], f"{path}.state")
-    for group in saved["param_groups"]:
-        check_keys(["params"], group, f"a parameter group of {path}")
-    live_sizes = [len(group["params"]) for group in optimizer.param_groups]
-    saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
-    if live_sizes != saved_sizes:
-        raise DoesNotFit(f"{path} has groups of {live_sizes} parameters, and the file has {saved_sizes}")
-    groups = []
-    for live_group, saved_group in zip(optimizer.param_groups, saved["param_groups"]):
-        groups.append(saved_group | {key: live_group[key] for key in _KERNEL_OPTIONS if key in live_group})
-        for parameter, number in zip(live_group["params"], saved_group["params"]):
-            _check_parameter_state(parameter, saved["state"].get(number, {}), f"parameter {number} of {path}")
-    return {**saved, "state": dict(saved["state"]), "param_groups": groups}
-
-
-def _check_parameter_state(parameter: torch.Tensor, state: dict[str, Any], name: str) -> None:
-    check_keys((), state, name)
-    if nn.parameter.is_lazy(parameter):
-        return
-    for key, value in state.items():
-        if key in _PARAMETER_SHAPED_STATE and torch.is_tensor(value) and value.ndim and value.shape != parameter.shape:
-            raise DoesNotFit(f"{name} is {describe(parameter)}, and its {key} in the file is {describe(value)}")
 
 
 def _describe_type(tensor: torch.Tensor) -> str:

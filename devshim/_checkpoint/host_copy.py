@@ -13,8 +13,9 @@ from .._backends.sharding import gather_whole, local_part
 from .._runtime import Call, RankContext
 from .._utils import compat
 from .._utils.log import log_and_ignore
-from .pieces import WHOLE, pieces_of
-from .plain import is_dense, map_tensors, tensors_in, view_key
+from .nests import map_tensors, tensors_in
+from .plain import is_dense, view_key
+from .ranks import pieces_of, view_of
 from .snapshot import Snapshot
 
 _MIN_BYTES_FOR_HUGE_PAGES = 1 << 21
@@ -64,7 +65,7 @@ def _gather_spread_tensors(context: RankContext, snapshot: Snapshot) -> dict[int
     for _, tensor in sorted(snapshot.spread_tensors.items()):
         cpu_copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") if context.rank == 0 else None
         for piece in pieces_of(tensor):
-            values = gather_whole(tensor if piece == WHOLE else tensor.detach()[piece])
+            values = gather_whole(view_of(tensor, piece))
             if cpu_copy is not None:
                 cpu_copy[piece].copy_(values)
             del values

@@ -3,7 +3,6 @@
 A checkpoint holds no gradients, so a run that resumed from there would have read samples and learned nothing from them.
 """
 
-import dataclasses
 import math
 from collections.abc import Hashable
 from typing import Any
@@ -51,21 +50,24 @@ def _largest_gradients(context: RankContext, optimizers: list[Optimizer]) -> lis
     return [float(each) for each in context.backend.download(largest)]
 
 
-@dataclasses.dataclass
 class WaitingWrites:
-    """The writes that wait for a step's end, by their `every` and the ids of their objects."""
+    """Notices a write that waits for a step's end, in a loop that never calls `save` there."""
 
-    # For each number of backward passes into a step at which `save` was called, how many steps had been taken.
-    _steps_by_place: dict[Hashable, dict[int, int]] = dataclasses.field(default_factory=dict)
+    def __init__(self) -> None:
+        # For each write, and each number of backward passes into a step at which it waited: the steps taken by then.
+        self._steps_by_place: dict[Hashable, dict[int, int]] = {}
+        self._steps_at_last_write: dict[Hashable, int] = {}
 
     def is_hopeless(self, context: RankContext, key: Hashable) -> bool:
         """Note a call in mid-step. Return whether the calls have come round to the same place in a later step."""
-        steps_by_place = self._steps_by_place.setdefault(key, {})
-        steps_then = steps_by_place.setdefault(TRAINING.step.backward_calls, TRAINING.steps)
+        steps_then = TRAINING.steps
+        if self._steps_at_last_write.get(key) != TRAINING.steps:
+            steps_then = self._steps_by_place.setdefault(key, {}).setdefault(TRAINING.step.backward_calls, steps_then)
         return context.channel.all_reduce(Call("save(), waiting for a step"), steps_then != TRAINING.steps, any)
 
-    def forget(self, key: Hashable) -> None:
+    def note_write(self, key: Hashable) -> None:
         self._steps_by_place.pop(key, None)
+        self._steps_at_last_write[key] = TRAINING.steps
 
 
 def refusal(path: str) -> CheckpointError:

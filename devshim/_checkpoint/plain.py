@@ -11,7 +11,7 @@ import os
 import pickle
 import random
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +20,6 @@ import torch
 
 from .._utils import pytree
 from .._utils.arrays import get_numpy, is_array, is_numpy_scalar
-from .state_dicts import get_metadata, set_metadata
 
 # The types that `weights_only` loading accepts, besides tensors. It refuses their subclasses.
 _PYTHON_VALUES = {type(None), bool, int, float, complex, str, bytes, bytearray}
@@ -199,29 +198,6 @@ def _as_numpy_scalar(like: Any, saved: Any) -> Any:
         if converted.item() == saved or numpy.isnan(exact):
             return converted[()]
     return exact[()]
-
-
-def map_tensors(convert: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """Return a copy of a plain nest with `convert` applied to its tensors. Unlike a pytree walk, it looks at keys."""
-    if isinstance(value, torch.Tensor):
-        return convert(value)
-    if type(value) in PLAIN_COLLECTIONS:
-        if are_all_numbers(value):
-            return value
-        return type(value)([map_tensors(convert, item) for item in value])
-    if type(value) in PLAIN_MAPPINGS:
-        copied = type(value)({map_tensors(convert, key): map_tensors(convert, item) for key, item in value.items()})
-        if (metadata := get_metadata(value)) is not None:
-            set_metadata(copied, metadata)
-        return copied
-    return value
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    """Return the tensors of a plain nest, each once."""
-    found: dict[int, torch.Tensor] = {}
-    map_tensors(lambda tensor: found.setdefault(id(tensor), tensor), value)
-    return list(found.values())
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -15,7 +15,6 @@ import torch
 from torch import nn
 
 from .._ops import averages, seed
-from .._runtime import Call, RankContext
 from .._runtime.loaders import SavedLoader
 from .._utils import pytree
 from .._utils.arrays import get_numpy, is_array
@@ -25,10 +24,7 @@ from .._utils.text import counted
 from .._utils.versions import check_state_header
 from .changes import Changes, RiskyLoad, Undo
 from .fit import DoesNotFit, check_keys, describe
-from .outcomes import first_error
-from .per_rank import KIND as PER_RANK_KIND
-from .per_rank import STATE_VERSION as PER_RANK_VERSION
-from .per_rank import PerRank
+from .nests import PER_RANK_KIND, PER_RANK_VERSION, PerRank, holds_live_object
 from .plain import (
     PLAIN_COLLECTIONS,
     as_kind_of,
@@ -44,7 +40,6 @@ from .restore_module import plan_module
 from .restore_optimizer import plan_optimizer
 from .shared_targets import are_equal
 from .state_dicts import is_stateful, kind_of_state, stored_state
-from .walk import find_copied_state, holds_live_object
 
 # Gives the value that takes the place of a live one, in the last stage. It is None where that was restored in place.
 _Replacement = Callable[[], Any] | None
@@ -55,20 +50,9 @@ _LOADED_LAST: dict[type, tuple[str, int]] = {
 }
 
 
-def check_into(into: Any) -> None:
-    is_changeable = isinstance(into, Mapping | MutableSequence) or is_mutable_record(into) or is_array(into)
-    if into is not None and not is_changeable and not holds_live_object(into):
-        raise TypeError(f"into is {into!r:.60}, which can't be changed in place. Pass a dict like the one saved.")
-    if owner := find_copied_state(into):
-        raise CheckpointError(
-            f"into holds a copy of the state of the {owner}, and filling a copy would leave the {owner} as it is. "
-            f"Pass the {owner} itself, not its state_dict(). If you want the saved dict, put None in its place."
-        )
-
-
-def restore(context: RankContext, into: Any, file: OpenedFile, file_path: str) -> Any:
+def restore(into: Any, file: OpenedFile, file_path: str) -> Any:
     """Restore `into`, and return what `load` returns. All ranks must call this, even those whose `into` is None."""
-    changes = Changes(context, file)
+    changes = Changes(file)
     result = [into]
 
     def plan() -> None:
@@ -78,34 +62,8 @@ def restore(context: RankContext, into: Any, file: OpenedFile, file_path: str) -
         changes.targets.check()
         planner.refuse_positions_saved_twice()
 
-    def load_what_may_refuse() -> None:
-        for message in changes.warnings if context.rank == 0 else ():
-            warn(message)
-        changes.allocate_meta_tensors()
-        changes.run(changes.risky_loads)
-
-    try:
-        for stage in (plan, load_what_may_refuse, lambda: changes.run(changes.last_loads)):
-            if error := first_error(context, Call("load(), restoring"), _try_stage(context, stage, file_path)):
-                raise error
-        changes.finish()
-    except BaseException:
-        changes.undo()
-        raise
-    finally:
-        changes.release()
+    changes.plan_and_make(plan, file_path)
     return result[0]
-
-
-def _try_stage(context: RankContext, stage: Callable[[], None], file_path: str) -> CheckpointError | None:
-    try:
-        stage()
-    except DoesNotFit as misfit:
-        where = f" on rank {context.rank}" if context.rank else ""
-        error = CheckpointError(f"{file_path} does not fit{where}: {misfit}. Nothing was changed. {misfit.hint}.")
-        error.__cause__ = misfit.__cause__
-        return error
-    return None
 
 
 class _Planner:
@@ -156,8 +114,8 @@ class _Planner:
         _check_header(saved, PER_RANK_KIND, PER_RANK_VERSION, path)
         if len(saved["ranks"]) == context.world_size:
             self.plan(live, saved["ranks"][context.rank], path, is_root=True)
-        else:
-            self._changes.warnings.append(
+        elif context.rank == 0:
+            warn(
                 f"{path} is per_rank, and was saved by {counted(len(saved['ranks']), 'rank')}, but this run has "
                 f"{context.world_size}. It was left as it is. To restore it, resume on the same number of ranks."
             )
@@ -262,7 +220,7 @@ class _Planner:
         try:
             self._loader_streams.append((live._streams_to_skip(saved), path))  # noqa: SLF001
         except (CheckpointError, KeyError, TypeError, ValueError) as error:
-            raise DoesNotFit(f"{path} refused its state: {str(error).rstrip('.')}") from None
+            raise DoesNotFit(f"{path} refused its state: {error}") from None
         self._changes.last_loads.insert(0, RiskyLoad(path, lambda: saved, live._back_up, live.load_state_dict))  # noqa: SLF001
 
     def refuse_positions_saved_twice(self) -> None:
@@ -302,4 +260,4 @@ def _check_header(saved: Any, kind: str, newest_version: int, path: str) -> None
     try:
         check_state_header(saved, kind, newest_version)
     except CheckpointError as error:
-        raise DoesNotFit(f"{path} refused its state: {str(error).rstrip('.')}") from None
+        raise DoesNotFit(f"{path} refused its state: {error}") from None

@@ -13,7 +13,7 @@ from .._utils import compat
 from .changes import Changes, RiskyLoad, Undo
 from .fit import DoesNotFit, check_keys, check_writable, list_keys
 from .plain import as_kind_of
-from .state_dicts import add_wrappers, get_metadata, rename_keys, set_metadata, strip_wrappers
+from .state_dicts import add_wrappers, get_metadata, rename_keys, strip_wrappers
 
 
 def plan_module(changes: Changes, module: nn.Module, saved: Any, path: str) -> None:
@@ -30,7 +30,7 @@ def plan_module(changes: Changes, module: nn.Module, saved: Any, path: str) -> N
     filled_later = {key: tensor for key, tensor in spread.items() if id(tensor) in own_tensors}
 
     def get_state() -> Any:
-        fetched = rename_keys(state, lambda key: key)
+        fetched = copy.copy(state)  # This keeps its metadata.
         for key, value in state.items():
             if key in filled_later:
                 fetched[key] = filled_later[key]
@@ -134,7 +134,7 @@ def _plan_allocation(changes: Changes, module: nn.Module, live: Mapping[str, Any
         )
     is_on_device = any(is_spread(tensor) or not (tensor.is_meta or tensor.is_cpu) for tensor in tensors.values())
     for tensor in on_meta.values():
-        changes.allocate_first(tensor, changes.context.device if is_on_device else torch.device("cpu"))
+        changes.meta_tensors[id(tensor)] = (tensor, changes.context.device if is_on_device else torch.device("cpu"))
 
 
 def _back_up(module: nn.Module) -> Undo:
@@ -145,10 +145,8 @@ def _back_up(module: nn.Module) -> Undo:
             return value
         return value.detach().to("cpu", copy=True)
 
-    state = module.state_dict(keep_vars=True)
-    backup = type(state)((key, copy_of(value)) for key, value in state.items())
-    if (metadata := get_metadata(state)) is not None:
-        set_metadata(backup, metadata)  # type: ignore[arg-type]
+    backup = module.state_dict(keep_vars=True)
+    backup.update({key: copy_of(value) for key, value in backup.items()})
     return lambda: module.load_state_dict(backup)
 
 

@@ -4,16 +4,22 @@ import functools
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from .._backends.sharding import is_spread
 from .changes import Changes, RiskyLoad, Undo
-from .fit import DoesNotFit, check_keys, fit_optimizer
+from .fit import DoesNotFit, check_keys, describe
 from .state_dicts import is_partitioned_optimizer
+
+# The entries of an optimizer's state that have their parameter's shape.
+_PARAMETER_SHAPED_STATE = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "sum"}
+# These choose an optimizer's kernels, and one device's choice fails on another. The live optimizer keeps its own.
+_KERNEL_OPTIONS = ("capturable", "fused", "foreach")
 
 
 def plan_optimizer(changes: Changes, optimizer: Optimizer, saved: Any, path: str) -> None:
-    fitted = fit_optimizer(optimizer, saved, path)
+    fitted = _fit(optimizer, saved, path)
     parameters = {
         number: parameter
         for live_group, saved_group in zip(optimizer.param_groups, fitted["param_groups"])
@@ -37,6 +43,33 @@ def plan_optimizer(changes: Changes, optimizer: Optimizer, saved: Any, path: str
         _load(optimizer, state, path)
 
     changes.risky_loads.append(RiskyLoad(path, get_state, lambda: _back_up(optimizer), load))
+
+
+def _fit(optimizer: torch.optim.Optimizer, saved: Any, path: str) -> Any:
+    """Return the state dict to load. torch itself would accept state of any shape, and fail at the next step."""
+    check_keys(("state", "param_groups"), saved, path)
+    check_keys((), saved["state"], f"{path}.state")
+    for group in saved["param_groups"]:
+        check_keys(["params"], group, f"a parameter group of {path}")
+    live_sizes = [len(group["params"]) for group in optimizer.param_groups]
+    saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
+    if live_sizes != saved_sizes:
+        raise DoesNotFit(f"{path} has groups of {live_sizes} parameters, and the file has {saved_sizes}")
+    groups = []
+    for live_group, saved_group in zip(optimizer.param_groups, saved["param_groups"]):
+        groups.append(saved_group | {key: live_group[key] for key in _KERNEL_OPTIONS if key in live_group})
+        for parameter, number in zip(live_group["params"], saved_group["params"]):
+            _check_parameter_state(parameter, saved["state"].get(number, {}), f"parameter {number} of {path}")
+    return {**saved, "state": dict(saved["state"]), "param_groups": groups}
+
+
+def _check_parameter_state(parameter: torch.Tensor, state: dict[str, Any], name: str) -> None:
+    check_keys((), state, name)
+    if nn.parameter.is_lazy(parameter):
+        return
+    for key, value in state.items():
+        if key in _PARAMETER_SHAPED_STATE and torch.is_tensor(value) and value.ndim and value.shape != parameter.shape:
+            raise DoesNotFit(f"{name} is {describe(parameter)}, and its {key} in the file is {describe(value)}")
 
 
 def _spread_entry(changes: Changes, optimizer: Optimizer, parameter: torch.Tensor, key: str, saved: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`save`. All ranks call it, and all get the same outcome."""
+"""`save` and `state_dict`. All ranks call them, and all get the same outcome."""
 
 import enum
 import os
@@ -19,20 +19,19 @@ from .._utils.errors import CheckpointError
 from .._utils.frames import warn
 from . import mid_step, storage
 from .background import BackgroundWriter
-from .compare import describe_differences
 from .host_copy import collect_on_rank_zero
-from .outcomes import first_error, raise_on_all_ranks
+from .nests import live_objects
+from .ranks import raise_on_all_ranks
 from .schedule import SaveSchedule
-from .snapshot import Snapshot
-from .walk import live_objects
+from .snapshot import take_snapshot
 
 
 class _Reason(enum.Enum):
-    """What a rank may ask of the others, besides stopping for a signal."""
+    """Why a rank asks the others to act, besides a signal."""
 
     WRITE = enum.auto()
     WRITE_UNLESS_IN_LAST_BATCH = enum.auto()
-    RAISE_EARLIER_FAILURE = enum.auto()
+    EARLIER_WRITE_FAILED = enum.auto()
 
 
 @collective
@@ -82,39 +81,59 @@ def save(
     if on_signal:
         watch_stop_signals()
     _tell_loaders(context, obj)
-    reasons = _agree_on_reasons(context, obj, path, interval, on_signal)
+    reasons = _agree_on_reasons(context, path, interval, on_signal)
     if not reasons:
         return False
 
     stop_signal = next((reason for reason in reasons if isinstance(reason, signal.Signals)), None)
     live = list(live_objects(obj))
     if reasons == [_Reason.WRITE_UNLESS_IN_LAST_BATCH] and _is_any_loader_in_last_batch(context, live):
-        if context.rank == 0:
-            context.state(SaveSchedule).postpone(path, obj, interval)
+        if context.rank == 0 and interval is not None:
+            context.state(SaveSchedule).by_interval[interval].postpone(path)
         return False
     _finish_earlier_write(context, is_last_chance=stop_signal is not None)
-
-    can_wait = interval is not None or stop_signal is not None
-    waiting = context.state(mid_step.WaitingWrites)
-    key = (interval, *(id(each) for each in live if isinstance(each, nn.Module | Optimizer)))
-    is_in_mid_step = mid_step.is_in_mid_step(context, live, can_wait)
-    if is_in_mid_step and can_wait and not waiting.is_hopeless(context, key):
+    if _must_wait_for_step(context, obj, live, path, interval, can_wait=interval is not None or bool(stop_signal)):
         return False
-    waiting.forget(key)
-    if is_in_mid_step:
-        _write(context, obj, path + mid_step.SUFFIX, in_background=False, stop_signal=None)
-        raise mid_step.refusal(path)
 
     # A tool that watches for writes expects to find the file.
-    in_background = not wait and stop_signal is None and TOOL_HOOKS.after_save is None
+    in_background = not (wait or stop_signal or TOOL_HOOKS.after_save)
     _write(context, obj, path, in_background, stop_signal)
     if context.rank == 0:
-        context.state(SaveSchedule).restart(path, obj, interval)
+        context.state(SaveSchedule).note_write(path, interval)
     if TOOL_HOOKS.after_save:
         TOOL_HOOKS.after_save(path)
     if stop_signal is not None:
         raise StoppedBySignal
     return True
+
+
+@collective
+def state_dict(obj: object) -> Any:
+    """Give rank 0 what `save` would write for `obj`, for another library's exporter. All ranks must call this.
+
+    The tensors are whole and on the CPU, also from XLA or from a sharded model. Those that were on the CPU already are
+    not copied.
+
+    Args:
+        obj: A model, an optimizer, or anything else that `save` takes.
+
+    Returns:
+        Plain containers and tensors on rank 0, and None on the other ranks.
+
+    Raises:
+        CheckpointError: `obj` holds a value that can't be stored, or one that differs between ranks.
+
+    Example:
+        >>> weights = devshim.state_dict(devshim.replicate(torch.nn.Linear(4, 1)))
+        >>> if devshim.is_main():  # Here goes model.save_pretrained(folder, state_dict=weights), say.
+        ...     print(list(weights), weights["bias"].device)
+        ['weight', 'bias'] cpu
+    """
+    context = current_context()
+    snapshot, fault = take_snapshot(context, obj, "state_dict()")
+    if fault is not None:
+        raise CheckpointError(fault)
+    return collect_on_rank_zero(context, snapshot, must_copy=False)
 
 
 def _tell_loaders(context: RankContext, obj: object) -> None:
@@ -126,18 +145,18 @@ def _tell_loaders(context: RankContext, obj: object) -> None:
 
 
 def _agree_on_reasons(
-    context: RankContext, obj: object, path: str, interval: float | None, on_signal: bool
+    context: RankContext, path: str, interval: float | None, on_signal: bool
 ) -> list[_Reason | signal.Signals]:
     """Return all ranks' reasons to act. Most calls have none, and cost this one exchange with nothing in it."""
     reasons: list[_Reason | signal.Signals] = []
     if on_signal and (number := received_stop_signal()) is not None:
         reasons.append(signal.Signals(number))
     if context.state(BackgroundWriter).has_failed():
-        reasons.append(_Reason.RAISE_EARLIER_FAILURE)
+        reasons.append(_Reason.EARLIER_WRITE_FAILED)
     if context.rank == 0 and interval is None:
         reasons.append(_Reason.WRITE)
     elif context.rank == 0 and interval is not None:
-        clock = context.state(SaveSchedule).clock_for(path, obj, interval)
+        clock = context.state(SaveSchedule).by_interval[interval].look_up(path)
         if clock.is_due(path, interval):
             reasons.append(_Reason.WRITE if clock.was_postponed else _Reason.WRITE_UNLESS_IN_LAST_BATCH)
     received = context.channel.exchange(Call("save()", (f"path={path!r}",)), {ALL_RANKS: reasons} if reasons else {})
@@ -151,12 +170,26 @@ def _is_any_loader_in_last_batch(context: RankContext, live: list[Any]) -> bool:
 
 
 def _finish_earlier_write(context: RankContext, is_last_chance: bool) -> None:
-    call = Call("save(), until the last write is over")
-    error = first_error(context, call, context.state(BackgroundWriter).finish())
-    if error is not None and not is_last_chance:
-        raise error
-    if error is not None and context.rank == 0:
+    error = context.state(BackgroundWriter).finish()
+    if error is not None and is_last_chance:
         warn(f"{error} Writing once more, because the run is being stopped.")
+    raise_on_all_ranks(context, Call("save(), until the last write is over"), None if is_last_chance else error)
+
+
+def _must_wait_for_step(
+    context: RankContext, obj: object, live: list[Any], path: str, interval: float | None, can_wait: bool
+) -> bool:
+    """Whether a write now would lose gradients. If it can't wait for a later call, write beside `path` and raise."""
+    waiting = context.state(mid_step.WaitingWrites)
+    write = (interval, *(id(each) for each in live if isinstance(each, nn.Module | Optimizer)))
+    is_in_mid_step = mid_step.is_in_mid_step(context, live, can_wait)
+    if is_in_mid_step and can_wait and not waiting.is_hopeless(context, write):
+        return True
+    waiting.note_write(write)
+    if is_in_mid_step:
+        _write(context, obj, path + mid_step.SUFFIX, in_background=False, stop_signal=None)
+        raise mid_step.refusal(path)
+    return False
 
 
 def _write(
@@ -175,20 +208,6 @@ def _write(
     raise_on_all_ranks(context, Call("save(), until rank 0 has written"), error)
     if fault is not None:
         raise CheckpointError(f"{fault} No work is lost: {path} has been written.")
-
-
-def take_snapshot(context: RankContext, obj: object, name: str) -> tuple[Snapshot, str | None]:
-    """Return this rank's view of `obj`, and why a run could not resume from it. All ranks must call this."""
-    snapshot = Snapshot(context, obj)
-    raise_on_all_ranks(context, Call(f"{name}, with what it stores", _collective_parts(snapshot)), snapshot.refusal)
-    return snapshot, describe_differences(context, snapshot) or next(iter(snapshot.loop_refusals), None)
-
-
-def _collective_parts(snapshot: Snapshot) -> tuple[str, ...]:
-    """Describe the parts that all ranks contribute to, and so must all have."""
-    own_parts = [f"{path} is per_rank" for path in snapshot.own_parts]
-    spread = [f"{path} is sharded: {t.dtype} {tuple(t.shape)}" for path, t in snapshot.spread_tensors.items()]
-    return tuple(sorted(own_parts + spread))
 
 
 def _store(context: RankContext, contents: Any, path: str, in_background: bool) -> CheckpointError | None:

@@ -1,21 +1,22 @@
-"""Decides when a `save(every=)` is due. Only rank 0 keeps the clocks.
+"""Decides when a `save(every=)` is due. Only rank 0 keeps the clocks, and each `every` has its own.
 
-Each path has a clock for each `every`. A new path takes over the time of the names that it seems to follow, with the
-same `every`, so a name that changes on every call is still written. Two paths that are used side by side keep their own
-clocks, so neither starves the other.
+Each path has a clock. A new path takes over the time of the closest earlier name, so a name that changes on every call
+is still written. New paths that come side by side in one training step all start from the same time, so that writing
+the first doesn't hold up the others.
 """
 
 import re
 import time
-from collections.abc import Hashable, Mapping
+from collections import defaultdict
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from .._runtime.hooks import TOOL_HOOKS
-from .._utils.frames import user_line
-from .state_dicts import is_stateful
+from .._runtime.training_calls import TRAINING
 
 _NUMBER = re.compile(r"\d+")
 _LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
+_ANY_NAME = ("any name",)
 # A name that changes on every call would otherwise use up memory without end.
 _MAX_CLOCKS = 4096
 
@@ -33,49 +34,69 @@ class Clock(NamedTuple):
         return time.monotonic() - self.started_at >= interval
 
 
-class SaveSchedule:
+class Clocks:
+    """The clocks of one `every`."""
+
     def __init__(self) -> None:
-        # By `every` and by path or series, with the least recently set one first.
-        self._clocks: dict[tuple[float | None, Hashable], Clock] = {}
+        self._clocks: dict[Hashable, Clock] = {}  # By path or pattern, with the least recently set one first.
+        self._is_path_new = False  # In the latest call.
+        self._step = TRAINING.steps
+        self._first_clock_in_step = Clock(time.monotonic())
+        self._num_new_in_step = self._num_new_in_last_step = 0
 
-    def clock_for(self, path: str, obj: object, interval: float | None) -> Clock:
-        if (interval, path) in self._clocks:
-            return self._clocks[interval, path]
-        keys = _keys_of(path, obj, interval)
-        clock = next((self._clocks[key] for key in keys if key in self._clocks), Clock(time.monotonic()))
-        for key in keys:
-            self._set(key, self._clocks.get(key, clock))
-        return clock
+    def look_up(self, path: str) -> Clock:
+        self._is_path_new = path not in self._clocks
+        if self._is_path_new:
+            patterns = self._patterns_of(path)
+            closest = next((self._clocks[key] for key in patterns if key in self._clocks), Clock(time.monotonic()))
+            for pattern in patterns:
+                self._store(pattern, self._clocks.get(pattern, closest))
+            self._store(path, self._shared_in_step(closest))
+        return self._clocks[path]
 
-    def restart(self, path: str, obj: object, interval: float | None) -> None:
-        """A write with no `every` restarts the clocks of its own path, and no series'."""
-        keys = [key for key in self._clocks if key[1] == path] if interval is None else _keys_of(path, obj, interval)
-        for key in keys:
-            self._set(key, Clock(time.monotonic()))
+    def _shared_in_step(self, clock: Clock) -> Clock:
+        if self._step != TRAINING.steps:
+            self._step = TRAINING.steps
+            self._num_new_in_last_step, self._num_new_in_step = self._num_new_in_step, 0
+            self._first_clock_in_step = clock
+        self._num_new_in_step += 1
+        # Any more than the last step had are from a loop that doesn't train, and follow each other.
+        return self._first_clock_in_step if self._num_new_in_step <= self._num_new_in_last_step else clock
 
-    def postpone(self, path: str, obj: object, interval: float | None) -> None:
-        clock = self.clock_for(path, obj, interval)._replace(was_postponed=True)
-        for key in _keys_of(path, obj, interval):
-            self._set(key, clock)
+    def restart(self, path: str) -> None:
+        """Note a write of the path that was looked up last."""
+        for key in (path, *self._patterns_of(path)):
+            self._store(key, Clock(time.monotonic()))
 
-    def _set(self, key: tuple[float | None, Hashable], clock: Clock) -> None:
+    def postpone(self, path: str) -> None:
+        postponed = self._clocks[path]._replace(was_postponed=True)
+        for key in (path, *self._patterns_of(path)):
+            self._store(key, postponed)
+
+    def restart_if_known(self, path: str) -> None:
+        """Note a write with no `every`, which says nothing about other names."""
+        if path in self._clocks:
+            self._store(path, Clock(time.monotonic()))
+
+    def _patterns_of(self, path: str) -> list[Hashable]:
+        """Return what `path` has in common with the names that it may follow, with the closest match first."""
+        patterns: list[Hashable] = [("last number", _LAST_NUMBER.sub("0", path)), ("numbers", _NUMBER.sub("0", path))]
+        return [*patterns, _ANY_NAME] if self._is_path_new else patterns
+
+    def _store(self, key: Hashable, clock: Clock) -> None:
         self._clocks.pop(key, None)
         self._clocks[key] = clock
         if len(self._clocks) > _MAX_CLOCKS:
             del self._clocks[next(iter(self._clocks))]
 
 
-def _keys_of(path: str, obj: object, interval: float | None) -> list[tuple[float | None, Hashable]]:
-    """Return keys for `path` and for the series of names that it may belong to, from the surest to the loosest."""
-    pattern = _NUMBER.sub("0", path)
-    line = user_line()
-    # One line may save several models in a loop, to names that differ only in their numbers.
-    owners = tuple(id(value) for value in (obj.values() if isinstance(obj, Mapping) else [obj]) if is_stateful(value))
-    series = [
-        ("last number", _LAST_NUMBER.sub("0", path), owners),
-        ("all", pattern, line, owners),
-        ("pattern", pattern),
-        ("objects", line, owners),
-        ("line", line),
-    ]
-    return [(interval, key) for key in (path, *series)]
+class SaveSchedule:
+    def __init__(self) -> None:
+        self.by_interval: defaultdict[float, Clocks] = defaultdict(Clocks)
+
+    def note_write(self, path: str, interval: float | None) -> None:
+        if interval is not None:
+            self.by_interval[interval].restart(path)
+            return
+        for clocks in self.by_interval.values():
+            clocks.restart_if_known(path)

@@ -1,5 +1,10 @@
-"""Walks the object that is being saved, and copies it into plain containers. Its tensors stay where they are."""
+"""Copies the object that is being saved into plain containers, and compares it between the ranks.
 
+Its tensors stay where they are. Only rank 0's values are stored, so any that differ on another rank would be lost.
+"""
+
+import marshal
+import zlib
 from collections import OrderedDict, deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,13 +13,15 @@ import torch
 from torch import nn
 
 from .._backends.sharding import is_spread
-from .._runtime import RankContext
+from .._ops.checksums import checksums
+from .._runtime import Call, RankContext
 from .._runtime.loaders import SavedLoader
 from .._utils import pytree
 from .._utils.errors import CheckpointError
 from .._utils.tensors import is_sharded
-from .per_rank import PerRank, stored_form
+from .nests import PER_RANK_KIND, PER_RANK_VERSION, PerRank
 from .plain import PLAIN_COLLECTIONS, PLAIN_MAPPINGS, NoPlainForm, are_all_numbers, fields_of, plain_leaf
+from .ranks import raise_on_all_ranks
 from .state_dicts import (
     get_metadata,
     is_partitioned_optimizer,
@@ -28,14 +35,9 @@ from .state_dicts import (
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 # A longer list of numbers, such as a history of losses, is one leaf.
 _MAX_ITEMS_WALKED = 100
-
-
-class Leaf(NamedTuple):
-    """A value that should be the same on all ranks."""
-
-    path: str
-    entry: str  # The path of the top-level entry that holds it.
-    value: Any
+# A large tensor's checksum is a sum, which can't tell two shuffles apart. So its first values are compared as well.
+_NUM_FIRST_VALUES = 64
+_MAX_PATHS_SHOWN = 5
 
 
 class OwnPart(NamedTuple):
@@ -49,15 +51,13 @@ class _Place(NamedTuple):
     """Where the walk is."""
 
     path: str = "obj"
-    entry: str = "obj"
     depth: int = 0
     in_state_dict: bool = False
     in_per_rank: bool = False
     is_compared: bool = True
 
     def child(self, key: object) -> "_Place":
-        path = pytree.child_path(self.path, key)
-        return _Place(path, self.entry if self.depth else path, self.depth + 1, *self[3:])
+        return _Place(pytree.child_path(self.path, key), self.depth + 1, *self[2:])
 
     def aside(self, description: str) -> "_Place":
         return self._replace(path=f"{description} of {self.path}", depth=self.depth + 1, is_compared=False)
@@ -73,7 +73,7 @@ class Snapshot:
         self._context = context
         self.refusal: CheckpointError | None = None
         self.loop_refusals: list[str] = []  # Why a loader could not resume exactly.
-        self.leaves: list[Leaf] = []
+        self.leaves: list[tuple[str, Any]] = []  # The values that should be the same on all ranks, with their paths.
         self.own_parts: dict[str, OwnPart] = {}  # By path.
         self.spread_tensors: dict[str, torch.Tensor] = {}  # By path.
         self.contents = self._copy(obj, _Place())
@@ -112,7 +112,7 @@ class Snapshot:
 
     def _add_leaf(self, value: Any, place: _Place) -> Any:
         if place.is_compared:
-            self.leaves.append(Leaf(place.path, place.entry, value))
+            self.leaves.append((place.path, value))
         return value
 
     def _add_tensor(self, tensor: torch.Tensor, place: _Place) -> Any:
@@ -133,7 +133,7 @@ class Snapshot:
             raise NoPlainForm(f"a per_rank() inside {outer}", "Mark only the outer object")
         part = OwnPart(self._copy(state, place._replace(in_per_rank=True, is_compared=False)), [])
         self.own_parts[place.path] = part
-        return stored_form(part.values_by_rank)
+        return {"kind": PER_RANK_KIND, "version": PER_RANK_VERSION, "ranks": part.values_by_rank}
 
     def _copy_state(self, owner: Any, place: _Place) -> Any:
         if isinstance(owner, SavedLoader):
@@ -173,6 +173,17 @@ class Snapshot:
         return copied
 
 
+def take_snapshot(context: RankContext, obj: object, name: str) -> tuple[Snapshot, str | None]:
+    """Return this rank's view of `obj`, and why a run could not resume from it. All ranks must call this."""
+    snapshot = Snapshot(context, obj)
+    # All ranks contribute to these parts, so all must have them.
+    own_parts = [f"{path} is per_rank" for path in snapshot.own_parts]
+    spread = [f"{path} is sharded: {t.dtype} {tuple(t.shape)}" for path, t in snapshot.spread_tensors.items()]
+    call = Call(f"{name}, with what it stores", tuple(sorted(own_parts + spread)))
+    raise_on_all_ranks(context, call, snapshot.refusal)
+    return snapshot, _describe_differences(context, snapshot) or next(iter(snapshot.loop_refusals), None)
+
+
 def _is_running_statistic(key: object, state: Mapping[Any, Any]) -> bool:
     """Training never reads a normalisation layer's running statistics, so a correct program may let them differ."""
     if not isinstance(key, str) or not key.endswith(_RUNNING_STATISTICS):
@@ -196,3 +207,59 @@ def _refusal(path: str, description: str, hint: str) -> CheckpointError:
         f"{path} is {description}, which can't go in a file that torch.load(weights_only=True) opens anywhere. "
         f"{hint}. Nothing was written."
     )
+
+
+def _describe_differences(context: RankContext, snapshot: Snapshot) -> str | None:
+    """Name the values that differ between the ranks. A rank that passed None in place of the object is left out."""
+    if context.world_size == 1:
+        return None
+
+    def find_differences(fingerprints: dict[str, int]) -> list[str]:
+        own = None if snapshot.contents is None else fingerprints
+        return context.channel.all_reduce(Call("save(), comparing the ranks' values"), own, _differing_paths)
+
+    fingerprints = _fingerprints(context, snapshot.leaves)
+    if not find_differences({"obj": _hash(sorted(fingerprints.items()))}):  # Usually one number is enough.
+        return None
+    paths = find_differences(fingerprints)
+    more = f" and {len(paths) - _MAX_PATHS_SHOWN} more" if len(paths) > _MAX_PATHS_SHOWN else ""
+    return (
+        f"The ranks differ in {', '.join(paths[:_MAX_PATHS_SHOWN])}{more}, and a checkpoint holds only rank 0's value. "
+        "If each rank needs its own back, put it in devshim.per_rank({...}). If it is a metric, pass it through "
+        "devshim.reduce() first. If it is a time, pass it through devshim.broadcast()."
+    )
+
+
+def _differing_paths(by_rank: list[dict[str, int] | None]) -> list[str]:
+    tables = [table for table in by_rank if table is not None]
+    paths = dict.fromkeys(path for table in tables for path in table)
+    return [path for path in paths if len({table.get(path) for table in tables}) > 1]
+
+
+def _fingerprints(context: RankContext, leaves: list[tuple[str, Any]]) -> dict[str, int]:
+    tensors = {path: _dense_values(value) for path, value in leaves if torch.is_tensor(value) and not value.is_meta}
+    sums = checksums(context, list(tensors.values()))
+    first_values = context.backend.download([each.flatten()[:_NUM_FIRST_VALUES].clone() for each in tensors.values()])
+    summaries = dict(zip(tensors, zip(sums, checksums(context, first_values))))
+    return {path: _hash((_describe(value), summaries.get(path))) for path, value in leaves}
+
+
+def _dense_values(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach()
+    if tensor.is_quantized:
+        return tensor.int_repr()
+    if tensor.is_sparse:
+        return tensor.coalesce().values()
+    return tensor.values() if tensor.is_nested or tensor.layout is not torch.strided else tensor
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.dtype, None if value.is_nested else value.shape
+    if isinstance(value, list | tuple):
+        return zlib.crc32(marshal.dumps(list(value), 2))  # Later versions mark the objects that appear twice.
+    return value.type if isinstance(value, torch.device) else value  # Each rank has a device of its own.
+
+
+def _hash(value: Any) -> int:
+    return zlib.crc32(ascii(value).encode())

@@ -62,8 +62,8 @@ def _cure_for_failed_write(number: int | None, path: str) -> str:
     return "Save to a file that you may write to"
 
 
-def read(path: str, local_path: str) -> archive.Loaded:
-    """Read the file that `local_copy` gave for `path`."""
+def read(path: str, local_path: str) -> Any:
+    """Read the file at `local_path`, which is `path` or its download."""
     try:
         with open(local_path, "rb") as file, open(local_path, "rb") as same_file:
             return archive.load(file, same_file)
@@ -81,14 +81,11 @@ def is_url(path: str) -> bool:
 
 
 @contextlib.contextmanager
-def local_copy(path: str) -> Iterator[str]:
-    """Give `path` itself, or a download if it is a URL. If there is no such file, the result names none either."""
-    if not is_url(path):
-        yield path
-        return
+def download(url: str) -> Iterator[str]:
+    """Give the path of a local copy. If there is no file at the URL, there is none at that path either."""
     with _temporary_path() as local_path:
         with contextlib.suppress(FileNotFoundError):
-            remote.download(path, local_path + ".part")  # Some drivers make the local file before they look.
+            remote.download(url, local_path + ".part")  # Some drivers make the local file before they look.
             os.rename(local_path + ".part", local_path)
         yield local_path
 

@@ -1,8 +1,10 @@
 import contextlib
 import io
+import itertools
 import os
 import signal
 import sys
+import threading
 import time
 import warnings
 from pathlib import Path
@@ -179,23 +181,42 @@ def test_a_correct_run_saves_without_a_warning(ranks, tmp_path):
 
 
 @on("cpu3")
-def test_with_no_shared_disk_the_lowest_rank_that_has_the_file_supplies_it(ranks, tmp_path):
+@pytest.mark.parametrize("newest", [1, 2])
+def test_with_no_shared_disk_the_lowest_rank_supplies_the_file_unless_another_is_newer(ranks, tmp_path, newest):
     def work(rank):
-        (tmp_path / f"{rank}").mkdir()
-        if rank:
-            torch.save({"step": rank}, tmp_path / f"{rank}" / "x.pt")
-            os.utime(tmp_path / f"{rank}" / "x.pt", (rank, rank))
-        state, folder = {"step": 0}, os.getcwd()
+        folder = os.getcwd()
         os.chdir(tmp_path / f"{rank}")
         try:
-            messages = devshim_warnings(lambda: devshim.load("x.pt", into=state, missing_ok=True))
+            return devshim.load("x.pt", into={"step": 0}, missing_ok=True)["step"]
         finally:
             os.chdir(folder)
-        return state["step"], messages
 
-    results = ranks.run(work)
-    assert "uses rank 1's, though rank 2's is newer" in results[0][1].pop()
-    assert results == [(1, [])] * 3
+    for rank in range(3):
+        (tmp_path / f"{rank}").mkdir()
+    for rank in (1, 2):
+        torch.save({"step": rank}, tmp_path / f"{rank}" / "x.pt")
+    os.utime(tmp_path / f"{3 - newest}" / "x.pt", (1, 1))
+    if newest == 1:
+        assert ranks.run(work) == [1] * 3
+    else:
+        assert "rank 2's is newer than rank 1's" in ranks.errors(devshim.CheckpointError, work)
+
+
+@on("cpu2")
+def test_ranks_agree_on_a_file_that_another_job_keeps_replacing(ranks, tmp_path):
+    def keep_saving():
+        for step in itertools.takewhile(lambda _: not is_over.is_set(), itertools.count()):
+            torch.save(step, tmp_path / "next.pt")
+            (tmp_path / "next.pt").replace(tmp_path / "x.pt")
+
+    torch.save(-1, tmp_path / "x.pt")
+    is_over = threading.Event()
+    threading.Thread(target=keep_saving).start()
+    try:
+        first, second = ranks.run(lambda _: [devshim.load(tmp_path / "x.pt") for _ in range(100)])
+    finally:
+        is_over.set()
+    assert first == second and len(set(first)) > 1
 
 
 @on("cpu2")

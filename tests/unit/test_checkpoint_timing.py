@@ -13,7 +13,6 @@ from torch import nn
 
 import devshim
 from devshim._checkpoint import storage
-from devshim._checkpoint.host_copy import StagingBuffers
 from devshim._checkpoint.schedule import SaveSchedule
 from devshim._runtime import current_context
 
@@ -62,6 +61,42 @@ def test_files_that_are_saved_side_by_side_are_all_written(seconds, name):
     assert written == list(itertools.product([3, 6], [0, 1]))
 
 
+@pytest.mark.parametrize("name", ["step-{n}-model-{index}.pt", "step-{n}/{index}/model.pt", "{random}.pt"])
+def test_any_names_that_are_saved_in_one_training_step_are_all_written(seconds, name):
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    written = []
+    for n in seconds(10):
+        devshim.backward(torch.ones((), requires_grad=True))
+        optimizer.step()
+        for index in range(2):
+            if devshim.save({}, name.format(index=index, n=n, random=uuid.uuid4()), every=3):
+                written.append((n, index))
+    assert written == list(itertools.product([3, 6, 9], [0, 1]))
+
+
+def test_a_name_for_each_micro_batch_is_written_once_an_interval(seconds):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    devshim.load("none.pt", into=[model, optimizer], missing_ok=True)
+    written = []
+    for n in seconds(40):
+        model(torch.ones(1)).backward()
+        if n % 4 == 3:
+            optimizer.step()
+            optimizer.zero_grad()
+        if devshim.save([model, optimizer], f"{n}.pt", every=10):
+            written.append(n)
+    assert written == [11, 23, 35]
+
+
+def test_a_fixed_name_does_not_hold_up_random_ones(seconds):
+    def save_both():
+        devshim.save({}, "last.pt", every=3)
+        return devshim.save({}, f"{uuid.uuid4()}.pt", every=3)
+
+    assert [n for n in seconds(7) if save_both()] == [3, 6]
+
+
 def test_another_file_does_not_reset_the_clock(seconds):
     for n in seconds(4):
         devshim.save(n, "best.pt")
@@ -98,14 +133,12 @@ def test_a_background_write_holds_the_values_at_the_call(tmp_path, monkeypatch, 
     assert_same(saved, {"w": ones, "tied": ones, "array": torch.ones(2, dtype=torch.float64), "history": [1]})
 
 
-def test_staging_buffers_are_reused_only_once_their_write_is_over(tmp_path, held_write):
+def test_a_background_write_is_not_disturbed_by_the_next(tmp_path, held_write):
     tensor = torch.zeros(600_000)
     with torch.inference_mode():
         devshim.save([tensor], tmp_path / "0.pt", wait=False)
-    [buffer] = current_context().state(StagingBuffers).buffers
     threading.Timer(0.05, held_write.set).start()
     devshim.save([tensor.add_(1)], tmp_path / "1.pt", wait=False)
-    assert current_context().state(StagingBuffers).buffers[0] is buffer
     assert [devshim.load(tmp_path / f"{n}.pt")[0].sum() for n in (0, 1)] == [0, 600_000]
 
 

@@ -364,7 +364,7 @@ def test_the_files_contents_are_freed_when_load_returns(path, monkeypatch):
 
     def watched_read(*paths):
         loaded = read(*paths)
-        references.append(weakref.ref(loaded.contents["model"]["weight"]))
+        references.append(weakref.ref(loaded["model"]["weight"]))
         return loaded
 
     monkeypatch.setattr(storage, "read", watched_read)
