@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from .._utils.errors import BackendError
 from .._utils.text import counted
-from . import hardware, process_groups
+from . import ddp, hardware, process_groups
 from .dtypes import narrow_for_device
 from .protocol import (
     BackendUnavailable,
@@ -62,6 +62,8 @@ class EagerBackend:
         rank_main(RankInfo(process_index, plan.num_processes, process_index, plan.num_processes))
 
     def device(self, rank_info: RankInfo) -> torch.device:
+        if rank_info.world_size > 1:
+            ddp.watch_for_wrappers()
         if not self._is_accelerator:
             return _CPU
         index = self._device_index(rank_info)

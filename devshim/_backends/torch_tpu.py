@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .._utils.errors import BackendError
+from . import ddp
 from .eager import EagerBackend
 from .protocol import LOOPBACK_ADDRESS, TPU_IS_HELD, LaunchPlan, RankInfo
 
@@ -53,6 +54,8 @@ class TorchTpuBackend(EagerBackend):
     def device(self, rank_info: RankInfo) -> torch.device:
         if rank_info.world_size > 1 and _ADDRESSES_VARIABLE not in os.environ:
             raise BackendError(f"TorchTPU needs {_ADDRESSES_VARIABLE} on several ranks. {_TORCHRUN_CURE}")
+        if rank_info.world_size > 1:
+            ddp.watch_for_wrappers()
         return torch.device("tpu", torch.accelerator.current_device_index())
 
     def _make_current(self, device: torch.device) -> None:

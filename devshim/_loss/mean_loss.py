@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from .._ops.scaling import Factor, drop_nans_if, scaled
+from .._ops.weights import Factor, drop_nans_if, scaled
 from .._runtime import RankContext
 from .._runtime.current_batch import BatchInfo
-from .._utils.frames import user_line
 from .denominators import SUM, WHOLE_BATCH, GroupSummary, LossSummary, Match, Place, TermSummary, Total
 from .nodes import operator_of
 from .terms import Divisor, Edge, LossHistory, LossReader, Term
@@ -28,7 +27,8 @@ class MeanLoss:
         self._batch = batch or BatchInfo(None, None, None)
         self._reader = LossReader(context, root, self._batch.local_size, has_gathers)
         self._terms = self._reader.terms
-        self._key = (user_line(), num_nodes) if any(term.is_sum for term in self._terms) else None
+        # Only a loss with a sum can be refused for a size, so only such a one needs to be known again.
+        self._form = (num_nodes, *(term.form for term in self._terms)) if any(t.is_sum for t in self._terms) else None
         self._values: dict[int, float] = {}  # Of the divisors that were read from the device, by id.
 
         groups: dict[int, list[Term]] = {id(()): []}
@@ -122,7 +122,7 @@ class MeanLoss:
         return {self._places.get(term) for term in terms}
 
     def _suspicion(self) -> tuple[str | None, float | None]:
-        if self._key is None or self._key in self._history.accepted:
+        if self._form is None or self._form in self._history.accepted:
             return None, None
         local = [term for term in self._terms if self._is_local(term)]
         if any(term.is_sum and self._batch.global_size in term.nearest_sizes for term in local):
@@ -147,8 +147,8 @@ class MeanLoss:
 
     def apply(self, hooks: contextlib.ExitStack, match: Match, shares: list[Factor], sample_share: float) -> Factor:
         """Set hooks that scale each term by its share. Return what to multiply the whole loss by."""
-        if self._key is not None:
-            self._history.accepted.add(self._key)
+        if self._form is not None:
+            self._history.accepted.add(self._form)
         by_place: dict[Place | None, Factor] = {total.place: share for total, share in zip(match.totals, shares)}
         by_term = {}
         for index, group in enumerate(self._groups):

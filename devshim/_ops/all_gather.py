@@ -11,7 +11,7 @@ from .._runtime.current_batch import current_batches
 from .._utils.tensors import as_pickle_buffer, tensor_from_buffer
 from . import staging
 from .all_reduce import all_reduce_tensors
-from .buckets import group_indices
+from .buckets import plan_buckets
 
 
 def all_gather_tensors(
@@ -47,7 +47,7 @@ def all_gather_tensors(
             flat = torch.cat([tensor_from_buffer(buffer, staged[index].dtype) for buffer in buffers])
             results[index] = flat.view(sum(tensor_lengths), *staged[index].shape[1:])
 
-    for group in group_indices([(staged[index].dtype, staged[index].is_cpu) for index in not_inline]):
+    for group in plan_buckets([staged[index] for index in not_inline]):
         indices = [not_inline[position] for position in group]
         gathered = _all_gather_padded(context, [staged[i] for i in indices], [lengths[i] for i in indices])
         for index, tensor in zip(indices, gathered):
@@ -68,13 +68,13 @@ def _all_gather_padded(
         [length * row_size for length, row_size in zip(rank_lengths, row_sizes)] for rank_lengths in zip(*lengths)
     ]
     padded_size = max(map(sum, sizes_by_rank))
-    device = staging.travel_device(context, tensors[0].is_cpu)
-    pieces = [tensor.reshape(-1).to(device) for tensor in tensors]
+    pieces = [tensor.reshape(-1) for tensor in tensors]
     padding = pieces[0].new_zeros(padded_size - sum(sizes_by_rank[context.rank]))
     flat = torch.cat([*pieces, padding])
-    flat_by_rank = (
-        context.communicator_for(device).all_gather(flat) if padded_size else flat.view(context.world_size, 0)
-    )
+    if padded_size:
+        flat_by_rank = context.communicator_for(flat.device).all_gather(flat)
+    else:
+        flat_by_rank = flat.view(context.world_size, 0)
     pieces_by_rank = [row[: sum(sizes)].split_with_sizes(sizes) for row, sizes in zip(flat_by_rank, sizes_by_rank)]
     return [
         torch.cat(tensor_pieces).view(sum(tensor_lengths), *tensor.shape[1:])

@@ -1,66 +1,77 @@
 """All-reduces tensors, for `reduce`, for gradients, and for the backward pass of `gather`."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .._backends import REDUCE_FUNCTIONS
+from .._backends import REDUCE_FUNCTIONS, Communicator
 from .._runtime import Call, RankContext
 from .._utils.tensors import as_pickle_buffer, tensor_from_buffer
 from . import staging
-from .buckets import Bucket, accumulation_dtype, complex_to_real, group_indices, restore_dtype
-from .weights import Weight
+from .buckets import accumulation_dtype, flatten, plan_buckets, unflatten
+from .weights import Weight, apply_weight, divide_by_total
 
-# Takes every rank's `extra`, in rank order.
-CombineExtras = Callable[[list[Any]], Any]
-
-
-def _ignore_extras(extras: list[Any]) -> None:
-    return None
+# A Python value to send along, which saves the caller a second exchange, and a function of all ranks' such values.
+Extra = tuple[Any, Callable[[list[Any]], Any]]
+_NO_EXTRA: Extra = (None, len)
 
 
-def all_reduce_buckets(
+def all_reduce_tensors(
     context: RankContext,
     call: Call,
-    buckets: Sequence[Bucket],
-    extra: Any = None,
-    combine_extras: CombineExtras = _ignore_extras,
-) -> Any:
-    """Agree on `call` with the other ranks, and reduce each bucket's `flat`.
+    tensors: Sequence[torch.Tensor],
+    op: str,
+    weight: Weight = None,
+    extra: Extra = _NO_EXTRA,
+) -> tuple[list[torch.Tensor], Any]:
+    """Agree on `call`, and reduce as `reduce` does. Return new tensors on the same devices, and `extra`'s result."""
+    results = staging.stage(context, tensors)
+    indices_by_bucket = plan_buckets(results)
+    buckets = [[results[index] for index in indices] for indices in indices_by_bucket]
+    flats = [flatten(bucket, accumulation_dtype(context, bucket[0], op)) for bucket in buckets]
+    if weight is not None:  # The last place holds the weight, so that the same collective gives the total.
+        flats = [apply_weight(torch.cat([flat, flat.new_ones(1)]), weight) for flat in flats]
 
-    Args:
-        context: This rank's context.
-        call: What all ranks must be doing.
-        buckets: Those on the CPU are sent inline if they are small. The rest go through the communicator.
-        extra: A Python value to send along, which saves the caller a second exchange.
-        combine_extras: Reduces all ranks' `extra`.
+    flats, extra_result = all_reduce_flat_tensors(context, call, flats, "sum" if op == "mean" else op, extra)
 
-    Returns:
-        The result of `combine_extras`.
-    """
+    for indices, bucket, flat in zip(indices_by_bucket, buckets, flats):
+        if weight is not None:
+            flat = divide_by_total(flat[:-1], flat[-1], zero_if_no_weight=False)
+        elif op == "mean":
+            flat = flat.div_(context.world_size)
+        stays_wide = op not in ("min", "max") and not (bucket[0].is_floating_point() or bucket[0].is_complex())
+        for index, view in zip(indices, unflatten(flat, bucket, flat.dtype if stays_wide else bucket[0].dtype)):
+            results[index] = view.clone()  # A view would keep the whole bucket alive.
+    return staging.restore_devices(context, results, tensors), extra_result
+
+
+def all_reduce_flat_tensors(
+    context: RankContext, call: Call, flats: Sequence[torch.Tensor], op: str, extra: Extra = _NO_EXTRA
+) -> tuple[list[torch.Tensor], Any]:
+    """Agree on `call`, and reduce staged, flat tensors. Small ones on the CPU travel inside that agreement."""
+    own_extra, combine_extras = extra
+    results = list(flats)
     if context.world_size == 1:
-        return combine_extras([extra])
-    inline_buckets = [bucket for bucket in buckets if bucket.flat.is_cpu]
-    if not staging.can_send_inline(context, sum(bucket.flat.nbytes for bucket in inline_buckets)):
-        inline_buckets = []
+        return results, combine_extras([own_extra])
+    inline = [index for index, flat in enumerate(flats) if flat.is_cpu]
+    if not staging.can_send_inline(context, sum([flats[index].nbytes for index in inline])):
+        inline = []
 
-    def combine(payloads: list[tuple[Any, list[Any]]]) -> tuple[Any, list[Any]]:
-        extras, buffers_by_rank = zip(*payloads)
-        reduced = [
-            _reduce_buffers(buffers, bucket.flat.dtype, bucket.collective_op)
-            for bucket, buffers in zip(inline_buckets, zip(*buffers_by_rank))
-        ]
-        return combine_extras(list(extras)), reduced
+    def combine(payloads: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+        extras, *buffers = zip(*payloads)
+        reduced = [_reduce_buffers(by_rank, flats[index].dtype, op) for index, by_rank in zip(inline, buffers)]
+        return combine_extras(list(extras)), *reduced
 
-    payload = (extra, [as_pickle_buffer(bucket.flat) for bucket in inline_buckets])
-    combined_extras, reduced_buffers = context.channel.all_reduce(call, payload, combine)
-    for bucket, buffer in zip(inline_buckets, reduced_buffers):
-        bucket.flat = tensor_from_buffer(buffer, bucket.flat.dtype)
-    for bucket in buckets:
-        if bucket not in inline_buckets:
-            bucket.all_reduce()
-    return combined_extras
+    payload = (own_extra, *[as_pickle_buffer(flats[index]) for index in inline])
+    extra_result, *buffers = context.channel.all_reduce(call, payload, combine)
+    for index, flat in enumerate(flats):
+        if index in inline:
+            results[index] = tensor_from_buffer(buffers.pop(0), flat.dtype)
+        elif len(flat) > 0:
+            results[index] = _all_reduce_keeping_nans(context.communicator_for(flat.device), flat, op)
+    return results, extra_result
 
 
 def _reduce_buffers(buffers: Sequence[Any], dtype: torch.dtype, op: str) -> Any:
@@ -71,25 +82,24 @@ def _reduce_buffers(buffers: Sequence[Any], dtype: torch.dtype, op: str) -> Any:
     return buffers[0]
 
 
-def sum_flat_tensors(context: RankContext, flats: Sequence[torch.Tensor], in_graph: bool = False) -> list[torch.Tensor]:
+def _all_reduce_keeping_nans(communicator: Communicator, flat: torch.Tensor, op: str) -> torch.Tensor:
+    if op in ("sum", "prod") or not flat.is_floating_point():
+        return communicator.all_reduce(flat, op)
+    # Neither gloo, NCCL nor XLA is sure to keep a NaN in a min or a max, so a flag goes along for each value.
+    nan_flags = flat.isnan().to(flat.dtype) * (1 if op == "max" else -1)
+    values, nan_flags = communicator.all_reduce(torch.cat([flat, nan_flags]), op).chunk(2)
+    return values.masked_fill(nan_flags != 0, math.nan)
+
+
+def sum_agreed(context: RankContext, flats: Sequence[torch.Tensor], in_graph: bool = False) -> list[torch.Tensor]:
     """Sum flat tensors on which the ranks have agreed already, as `Communicator.sum_all` does, on any devices."""
     sums = staging.stage(context, flats)
-    for indices in group_indices([flat.is_cpu for flat in sums]):
-        device = staging.travel_device(context, sums[indices[0]].is_cpu)
-        results = context.communicator_for(device).sum_all([sums[index].to(device) for index in indices], in_graph)
+    for device in dict.fromkeys([flat.device for flat in sums]):
+        indices = [index for index, flat in enumerate(sums) if flat.device == device]
+        results = context.communicator_for(device).sum_all([sums[index] for index in indices], in_graph)
         for index, result in zip(indices, results):
             sums[index] = result
     return staging.restore_devices(context, sums, flats)
-
-
-def sum_inline(context: RankContext, call: Call, flats: Sequence[torch.Tensor]) -> None:
-    """Sum small tensors on the CPU in place, in one exchange on the control channel."""
-
-    def combine(buffers_by_rank: list[list[Any]]) -> list[Any]:
-        return [_reduce_buffers(buffers, flat.dtype, "sum") for flat, buffers in zip(flats, zip(*buffers_by_rank))]
-
-    for flat, buffer in zip(flats, context.channel.all_reduce(call, list(map(as_pickle_buffer, flats)), combine)):
-        flat.copy_(tensor_from_buffer(buffer, flat.dtype))
 
 
 class _OwnRow(dict[torch.device, torch.Tensor]):
@@ -107,32 +117,3 @@ def in_own_row(context: RankContext, values: torch.Tensor) -> torch.Tensor:
             is_own = torch.arange(context.world_size, device="cpu") == context.rank
             columns[values.device] = is_own[:, None].to(values.device)
     return torch.where(columns[values.device], values, 0).flatten()
-
-
-def all_reduce_tensors(
-    context: RankContext,
-    call: Call,
-    tensors: Sequence[torch.Tensor],
-    op: str,
-    weight: Weight = None,
-    extra: Any = None,
-    combine_extras: CombineExtras = _ignore_extras,
-) -> tuple[list[torch.Tensor], Any]:
-    """Like `all_reduce_buckets`, for any tensors. Return new tensors on the same devices, and the combined extras."""
-    staged = [complex_to_real(tensor) for tensor in staging.stage(context, tensors)]
-    groups = group_indices([(accumulation_dtype(context, tensor, op), tensor.is_cpu) for tensor in staged])
-    buckets = [Bucket(context, [staged[index] for index in group], op, weight) for group in groups]
-    combined_extras = all_reduce_buckets(context, call, buckets, extra, combine_extras)
-    results = list(staged)
-    for group, bucket in zip(groups, buckets):
-        for index, result in zip(group, bucket.unpack()):
-            results[index] = _copy_out_of_bucket(result, tensors[index], op)
-    return staging.restore_devices(context, results, tensors), combined_extras
-
-
-def _copy_out_of_bucket(result: torch.Tensor, original: torch.Tensor, op: str) -> torch.Tensor:
-    """Copy a result, since a view would keep the whole bucket alive. Integers' sums, products and means stay wide."""
-    if original.is_complex():
-        return restore_dtype(result, original)
-    keeps_dtype = original.is_floating_point() or op in ("min", "max")
-    return result.to(original.dtype if keeps_dtype else result.dtype, copy=True)

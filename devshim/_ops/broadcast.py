@@ -14,7 +14,7 @@ from .._runtime import Call, RankContext, collective, current_context
 from .._utils.arguments import check_int
 from .._utils.pickling import dumps, dumps_without_tensors, loads_with_references
 from . import staging
-from .buckets import plan_buckets
+from .buckets import MAX_BUCKET_BYTES, plan_buckets, unflatten
 
 T = TypeVar("T")
 
@@ -58,6 +58,9 @@ class _TensorHeader(NamedTuple):
     requires_grad: bool
     inline_data: torch.Tensor | None  # None if the data follows through the communicator.
 
+    def like(self) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
 
 def _send(context: RankContext, call: Call, value: Any) -> None:
     try:
@@ -70,7 +73,7 @@ def _send(context: RankContext, call: Call, value: Any) -> None:
     context.channel.broadcast(call, (pickled_value, dumps(headers)), context.rank)
     for device, indices in _plan_buckets(context, headers):
         staged = staging.stage(context, [tensors[index] for index in indices])
-        flat = torch.cat([tensor.reshape(-1).to(device) for tensor in staged])
+        flat = torch.cat([tensor.reshape(-1) for tensor in staged])
         context.communicator_for(device).broadcast(flat, context.rank)
 
 
@@ -82,11 +85,11 @@ def _receive(context: RankContext, call: Call, src: int) -> Any:
     headers: list[_TensorHeader] = pickle.loads(pickled_headers)
     data: list[Any] = [header.inline_data for header in headers]
     for device, indices in _plan_buckets(context, headers):
-        sizes = [headers[index].shape.numel() for index in indices]
-        flat = torch.empty(sum(sizes), dtype=headers[indices[0]].dtype, device=device)
+        like = [headers[index].like() for index in indices]
+        flat = torch.empty(sum(map(torch.numel, like)), dtype=like[0].dtype, device=device)
         flat = context.communicator_for(device).broadcast(flat, src)
-        for index, piece in zip(indices, flat.split_with_sizes(sizes)):
-            data[index] = piece.view(headers[index].shape).clone()  # A view would keep the whole bucket alive.
+        for index, view in zip(indices, unflatten(flat, like, flat.dtype)):
+            data[index] = view.clone()  # A view would keep the whole bucket alive.
     tensors = [_rebuild_tensor(context, header, tensor) for header, tensor in zip(headers, data)]
     return loads_with_references(pickled_value, tensors)
 
@@ -116,9 +119,8 @@ def _plan_buckets(context: RankContext, headers: list[_TensorHeader]) -> Iterato
     """Yield each bucket's device and its indices into `headers`, for the tensors that go through a communicator."""
     for on_device in (True, False):
         indices = [i for i, each in enumerate(headers) if each.inline_data is None and each.was_on_device == on_device]
-        placeholders = [torch.empty(headers[i].shape, dtype=headers[i].dtype, device="meta") for i in indices]
-        for bucket in plan_buckets(placeholders):
-            yield staging.travel_device(context, not on_device), [indices[position] for position in bucket]
+        for bucket in plan_buckets([headers[index].like() for index in indices], MAX_BUCKET_BYTES):
+            yield context.comm_device if on_device else torch.device("cpu"), [indices[position] for position in bucket]
 
 
 def _rebuild_tensor(context: RankContext, header: _TensorHeader, data: torch.Tensor) -> torch.Tensor:

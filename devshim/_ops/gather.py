@@ -1,5 +1,6 @@
 """`gather`."""
 
+import math
 import numbers
 import pickle
 from collections.abc import Mapping
@@ -13,7 +14,6 @@ from .._utils.arrays import get_numpy, is_array
 from .._utils.pickling import dumps
 from . import staging
 from .all_gather import all_gather_tensors
-from .gather_samples import gather_samples
 
 
 @collective
@@ -26,8 +26,8 @@ def gather(value: Any, *, per_sample: bool | None = None, pad: float | None = No
     Args:
         value: Any nest. Its tensors and arrays may differ between ranks in dimension 0.
         per_sample: Pass True if `value` is a list with one entry for each sample, such as a detector's boxes. The
-            ranks' lists are then concatenated, and the entries stay as they are. Without this argument, a list of
-            mappings that hold tensors gets one warning, since it is usually meant that way.
+            ranks' lists are then concatenated, and the entries stay as they are. A list of mappings with the same keys
+            may be meant either way, so on several ranks it needs True or False.
         pad: A number with which tensors and arrays are filled at the end of their other dimensions, up to the
             largest size on any rank. Use it for sequences that each rank padded to a length of its own.
 
@@ -46,9 +46,12 @@ def gather(value: Any, *, per_sample: bool | None = None, pad: float | None = No
     if per_sample:
         if pad is not None:
             raise ValueError("per_sample=True leaves each sample's shapes as they are. Leave out pad=.")
-        return gather_samples(context, value)
-    if per_sample is None and context.world_size > 1:
-        _warn_about_a_list_of_samples(context, value)
+        return _gather_samples(context, value)
+    if per_sample is None and context.world_size > 1 and _may_be_samples(value):
+        raise TypeError(
+            "gather() got a list of mappings with the same keys. If each is one sample, pass per_sample=True to join "
+            "the ranks' lists. To join each mapping with the other ranks' at the same index, pass per_sample=False."
+        )
     leaves = pytree.flatten(value, "value", _is_leaf)
     if pad is not None and context.world_size > 1:
         leaves = _pad_to_largest(context, leaves, pad)
@@ -78,13 +81,58 @@ def gather(value: Any, *, per_sample: bool | None = None, pad: float | None = No
     return pytree.unflatten(value, results, _is_leaf)
 
 
-def _warn_about_a_list_of_samples(context: RankContext, value: Any) -> None:
-    if _is_sequence(value) and all(isinstance(item, Mapping) for item in value) and pytree.holds_tensor_or_array(value):
-        context.warn_once(
-            "gather of mappings",
-            "gather() got a list of mappings, and joins each entry with the other ranks' entry at the same index. If "
-            "each entry is one sample, pass per_sample=True to join the lists. Otherwise pass per_sample=False.",
+def _may_be_samples(value: Any) -> bool:
+    if not _is_sequence(value) or not all(isinstance(item, Mapping) for item in value):
+        return False
+    return all(item.keys() == value[0].keys() for item in value) and pytree.holds_tensor_or_array(value)
+
+
+class _Placeholder:
+    """Stands for a tensor in a pickled sample. Tensors of one `kind` travel together, in one flat tensor."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.kind = (tensor.dtype, tensor.is_cpu)
+        self.shape = tuple(tensor.shape)
+
+
+def _gather_samples(context: RankContext, samples: Any) -> Any:
+    """Join lists whose entries may each have a structure and shapes of their own."""
+    if not isinstance(samples, list | tuple):
+        raise TypeError(
+            f"per_sample=True takes a list with one entry a sample, but value is a {type(samples).__name__}. "
+            "Gather each such list by itself."
         )
+    result_type = tuple if isinstance(samples, tuple) else list
+    if context.world_size == 1:
+        return result_type(samples)
+
+    own: dict[object, list[torch.Tensor]] = {}  # By kind.
+
+    def take_tensor_out(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        staging.refuse_sparse("A leaf of value", leaf)
+        placeholder = _Placeholder(leaf)
+        own.setdefault(placeholder.kind, []).append(leaf.reshape(-1))
+        return placeholder
+
+    pickled = dumps(pytree.map_leaves(take_tensor_out, list(samples), pytree.is_set), "value")
+    pickles = context.channel.all_gather(Call("gather()", ("per_sample=True",)), pickled)
+    joined = [sample for rank_pickle in pickles for sample in pickle.loads(rank_pickle)]
+
+    sizes: dict[tuple[torch.dtype, bool], list[int]] = {}
+    for leaf in pytree.leaves(joined, pytree.is_set):
+        if isinstance(leaf, _Placeholder):
+            sizes.setdefault(leaf.kind, []).append(math.prod(leaf.shape))
+    for dtype, is_cpu in sizes.keys() - own.keys():
+        own[dtype, is_cpu] = [torch.empty(0, dtype=dtype, device="cpu" if is_cpu else context.device)]
+    flats, _ = all_gather_tensors(context, Call("gather()"), [torch.cat(own[kind]) for kind in sizes])
+    pieces = {kind: iter(flat.split_with_sizes(sizes[kind])) for kind, flat in zip(sizes, flats)}
+
+    def put_tensor_back(leaf: Any) -> Any:
+        return next(pieces[leaf.kind]).view(leaf.shape).clone() if isinstance(leaf, _Placeholder) else leaf
+
+    return result_type(pytree.map_leaves(put_tensor_back, joined, pytree.is_set))
 
 
 def _pad_to_largest(context: RankContext, leaves: list[tuple[str, Any]], pad: float) -> list[tuple[str, Any]]:
@@ -108,8 +156,7 @@ def _pad(leaf: Any, missing: list[int], pad: float) -> Any:
 
 def _describe_leaf(path: str, leaf: Any) -> str:
     if isinstance(leaf, torch.Tensor):
-        if leaf.layout is not torch.strided:
-            raise TypeError(f"{path} is a sparse tensor. Pass its .to_dense().")
+        staging.refuse_sparse(path, leaf)
         return staging.describe_tensor(path, leaf, _describe_shape(leaf.shape))
     if is_array(leaf):
         dtype = "text" if leaf.dtype.kind in "SU" else leaf.dtype  # A text dtype includes the longest string's length.

@@ -69,14 +69,14 @@ def reduce(value: T, op: str = "mean", *, weight: float | torch.Tensor | None = 
     if isinstance(weight, torch.Tensor) and (python_numbers or not staging.stays_on_device(context, weight)):
         weight = check_weight(context.backend.download([weight])[0], op)
 
+    own_numbers = (list(python_numbers.values()), weight if python_numbers else None)
     reduced_tensors, reduced_numbers = all_reduce_tensors(
         context,
         Call("reduce()", tuple(details)),
         list(tensors.values()),
         op,
         weight,
-        extra=(list(python_numbers.values()), weight if python_numbers else None),
-        combine_extras=functools.partial(_reduce_all_numbers, op),
+        extra=(own_numbers, functools.partial(_reduce_all_numbers, op)),
     )
 
     results = [leaf for _, leaf in leaves]
@@ -97,8 +97,7 @@ def _as_tensor(path: str, leaf: Any) -> torch.Tensor:
             f"{path} is a {type(leaf).__name__} ({leaf!r:.40}), but reduce() takes tensors, numbers and numeric "
             "arrays. Leave it out, or use gather()."
         )
-    if leaf.layout is not torch.strided:
-        raise TypeError(f"{path} is a sparse tensor. Pass its .to_dense().")
+    staging.refuse_sparse(path, leaf)
     if leaf.dtype is torch.uint64 and bool((leaf.long() < 0).any()):
         raise ValueError(f"{path} holds a value past int64, in which integers are reduced. Pass Python ints.")
     return leaf

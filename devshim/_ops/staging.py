@@ -29,6 +29,11 @@ def describe_tensor(name: str, tensor: torch.Tensor, shape: str | None = None) -
     return f"{name}: {tensor.dtype} {shape or tuple(tensor.shape)}"
 
 
+def refuse_sparse(name: str, tensor: torch.Tensor) -> None:
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{name} is a sparse tensor. Pass its .to_dense().")
+
+
 def can_send_inline(context: RankContext, num_bytes: int) -> bool:
     """Whether CPU tensors of this total size are sent inline."""
     return num_bytes * context.world_size <= _MAX_INLINE_BYTES
@@ -39,18 +44,15 @@ def stays_on_device(context: RankContext, tensor: torch.Tensor) -> bool:
     return not tensor.is_cpu and (context.world_size == 1 or context.comm_device.type != "cpu")
 
 
-def travel_device(context: RankContext, is_cpu: bool) -> torch.device:
-    """Return where a staged tensor must be for its communicator."""
-    return torch.device("cpu") if is_cpu else context.comm_device
-
-
 def stage(context: RankContext, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Return the tensors, detached, where they travel from. Those that leave their device do so in one transfer."""
+    """Return the tensors, detached, on the CPU or on `comm_device`. Those for the CPU go there in one transfer."""
     staged = [tensor.detach() for tensor in tensors]
-    leaving = [index for index, tensor in enumerate(staged) if not (tensor.is_cpu or stays_on_device(context, tensor))]
-    if leaving:
-        for index, cpu_tensor in zip(leaving, context.backend.download([staged[index] for index in leaving])):
-            staged[index] = cpu_tensor
+    on_device = [index for index, tensor in enumerate(staged) if not tensor.is_cpu]
+    if on_device and context.world_size > 1:
+        device, originals = context.comm_device, [staged[index] for index in on_device]
+        moved = context.backend.download(originals) if device.type == "cpu" else [each.to(device) for each in originals]
+        for index, tensor in zip(on_device, moved):
+            staged[index] = tensor
     return staged
 
 

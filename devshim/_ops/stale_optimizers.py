@@ -12,9 +12,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._utils.step_hooks import GlobalStepHook
+from .._utils.step_hooks import call_before_steps, stop_calling_before_steps
 
 # Takes a parameter, its state and its parameter group.
 MoveState = Callable[[torch.Tensor, dict[str, Any], dict[str, Any]], None]
@@ -31,31 +30,32 @@ def update_at_next_step(module: nn.Module, move_state: MoveState) -> None:
         with _lock:
             _moved_modules[weakref.ref(module, _forget)] = move_state, held
             _checked_optimizers.clear()
-            _HOOK.install()
+            call_before_steps(_before_step)
 
 
 def _parameters_held_elsewhere(module: nn.Module) -> set[int]:
-    def count_references(owner: nn.Module) -> dict[int, int]:
-        counts: dict[int, int] = {}
-        for _, parameter in list(owner.named_parameters(remove_duplicate=False)):
-            counts[id(parameter)] = (
-                counts.get(id(parameter), sys.getrefcount(parameter)) - 2
-            )  # Its module and this list.
-        return counts
+    """Return the ids of those that an optimizer may hold. A model that only infers must leave no hook behind."""
+    (usual,) = _count_references(nn.PReLU(device="meta")).values()  # This differs between versions of Python.
+    return {key for key, count in _count_references(module).items() if count > usual}
 
-    (usual,) = count_references(nn.PReLU(device="meta")).values()
-    return {key for key, count in count_references(module).items() if count > usual}
+
+def _count_references(module: nn.Module) -> dict[int, int]:
+    counts: dict[int, int] = {}
+    for _, parameter in list(module.named_parameters(remove_duplicate=False)):
+        # Each use of a tied weight adds two: its module's, and this list's.
+        counts[id(parameter)] = counts.get(id(parameter), sys.getrefcount(parameter)) - 2
+    return counts
 
 
 def _forget(module: "weakref.ref[nn.Module]", is_in_step: bool = False) -> None:
     with _lock:
         _moved_modules.pop(module, None)
         if not _moved_modules:
-            _HOOK.remove(is_in_step=is_in_step)
+            stop_calling_before_steps(_before_step, is_in_step=is_in_step)
 
 
-def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if torch.compiler.is_compiling() or optimizer in _checked_optimizers:
+def _before_step(optimizer: torch.optim.Optimizer) -> None:
+    if optimizer in _checked_optimizers:
         return
     with _lock:
         _checked_optimizers.add(optimizer)
@@ -67,9 +67,6 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
                     waiting.discard(id(parameter))
             if not waiting:
                 _forget(module, is_in_step=True)
-
-
-_HOOK = GlobalStepHook(register_optimizer_step_pre_hook, _before_step)
 
 
 def _is_left_behind(state: dict[str, Any], parameter: torch.Tensor) -> bool:

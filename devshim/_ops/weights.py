@@ -1,18 +1,21 @@
-"""The weighted mean: `divide_by_total(sum of apply_weight(value, weight), sum of weights)`.
+"""Weights in a mean over the ranks, for values and for gradients.
 
-Every weighted mean in devshim uses these two functions, which hold its two special cases: a rank with weight 0 adds
-nothing, even a NaN, and the caller chooses the result if all weights are 0.
+A rank with weight 0 adds nothing, even a NaN. Multiplying is not enough for that, since 0 times NaN is NaN.
 """
 
+import contextlib
+import functools
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import torch
 
 from .._utils.arrays import is_array
 
-# A number, a 0-d tensor on a device, or None for an unweighted reduction. Reading the tensor would wait for the device.
-Weight = float | torch.Tensor | None
+Value = TypeVar("Value", float, torch.Tensor)
+Factor = float | torch.Tensor  # A tensor stays on its device, since reading it would wait for that.
+Weight = Factor | None  # None is for an unweighted reduction.
 
 
 def check_weight(weight: Any, op: str) -> Weight:
@@ -39,17 +42,17 @@ def describe_op(op: str, weight: Weight) -> str:
     return f"op={op!r}, {'no' if weight is None else 'with a'} weight"
 
 
-def apply_weight(value: Any, weight: float | torch.Tensor) -> Any:
+def apply_weight(value: Value, weight: Factor) -> Value:
     """Return `value * weight`, and 0 if the weight is 0. A tensor is changed in place."""
     if not isinstance(value, torch.Tensor):
-        return value * weight if weight else 0
+        return value * float(weight) if weight else 0
     if isinstance(weight, torch.Tensor):
         weight = weight.to(value.device).to(value.dtype)
         return value.mul_(weight).masked_fill_(weight == 0, 0)
     return value.mul_(weight) if weight else value.zero_()
 
 
-def divide_by_total(weighted_sum: Any, total_weight: float | torch.Tensor, *, zero_if_no_weight: bool) -> Any:
+def divide_by_total(weighted_sum: Any, total_weight: Factor, *, zero_if_no_weight: bool) -> Any:
     """Return `weighted_sum / total_weight`. If the total is 0, the result is 0 or NaN. A tensor is changed in place."""
     if isinstance(total_weight, torch.Tensor):
         if zero_if_no_weight:  # The sum is then 0 too. An `if` would wait for the device.
@@ -58,3 +61,39 @@ def divide_by_total(weighted_sum: Any, total_weight: float | torch.Tensor, *, ze
     if total_weight == 0:
         return 0.0 if zero_if_no_weight else math.nan
     return weighted_sum / total_weight
+
+
+def scaled(grad: torch.Tensor, factor: Factor) -> torch.Tensor:
+    """Return a dense or sparse gradient times `factor`, which is 0 even for a NaN if the factor is."""
+    if not isinstance(factor, torch.Tensor) and factor in (0, 1):
+        return grad if factor else torch.zeros_like(grad)
+    if not grad.is_sparse:
+        return apply_weight(grad.clone(), factor)
+    grad = grad.coalesce()
+    values = apply_weight(grad.values().clone(), factor)
+    return torch.sparse_coo_tensor(grad.indices(), values, grad.shape, check_invariants=False)
+
+
+def scale_leaves(hooks: contextlib.ExitStack, factor: Factor, leaves: Iterable[torch.Tensor]) -> None:
+    """Until `hooks` is closed, scale each new gradient of these leaves."""
+
+    def scale(grad: torch.Tensor | None) -> torch.Tensor | None:
+        return None if grad is None else scaled(grad, factor)
+
+    for leaf in {id(leaf): leaf for leaf in leaves if leaf.requires_grad}.values():
+        hooks.enter_context(leaf.register_hook(scale))
+
+
+def drop_nans_if(hooks: contextlib.ExitStack, condition: bool | torch.Tensor, nodes: Iterable[Any]) -> None:
+    """Until `hooks` is closed, turn the NaNs that these nodes give into 0, if `condition` is true."""
+    if condition is not False:
+        for node in nodes:
+            hooks.enter_context(node.register_hook(functools.partial(_without_nans, condition)))
+
+
+def _without_nans(condition: Any, grads: tuple[Any, ...], _: object) -> tuple[Any, ...]:
+    def clean(grad: torch.Tensor) -> torch.Tensor:
+        applies = condition.to(grad.device) if isinstance(condition, torch.Tensor) else condition
+        return grad.masked_fill(grad.isnan() & applies, 0)
+
+    return tuple(grad if grad is None or grad.is_sparse else clean(grad) for grad in grads)

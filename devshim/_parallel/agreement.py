@@ -12,8 +12,8 @@ from .registry import union_of
 LearningRates = dict[str, tuple[float, ...]]
 
 
-class Offer(NamedTuple):
-    """One rank's side. The masks are sets of parameters."""
+class RankSummary(NamedTuple):
+    """What one rank sends. The masks are sets of parameters, as in `registry.py`."""
 
     weight: float | None = 1.0  # None if it is on the device.
     num_samples: int | None = None
@@ -50,17 +50,17 @@ class Agreement(NamedTuple):
     have_same_buffers: bool
 
 
-def agree(context: RankContext, call: Call, offer: Offer, has_values: bool = False) -> Agreement:
-    combine = functools.partial(_combine_offers, call.name, has_values)
-    agreement = context.channel.all_reduce(call, tuple(offer), combine)  # Plain tuples pickle faster.
+def agree(context: RankContext, call: Call, summary: RankSummary, has_values: bool = False) -> Agreement:
+    combine = functools.partial(_combine_summaries, call.name, has_values)
+    agreement = context.channel.all_reduce(call, tuple(summary), combine)  # Plain tuples pickle faster.
     if isinstance(agreement, DevshimError):
         raise agreement
     return agreement
 
 
-def _combine_offers(name: str, has_values: bool, offers: list[Any]) -> Agreement | DevshimError:
+def _combine_summaries(name: str, has_values: bool, summaries: list[Any]) -> Agreement | DevshimError:
     """This may run on rank 0 alone, so an error is returned, for all to raise."""
-    by_rank: Any = Offer._make(zip(*offers))  # Each field of this holds all ranks' values.
+    by_rank: Any = RankSummary._make(zip(*summaries))  # Each field of this holds all ranks' values.
     if len(set(zip(by_rank.dense, by_rank.dense_bytes))) > len(set(by_rank.dense)):
         return MismatchError(
             f"In {name}, the ranks' parameters have different shapes or dtypes. Make the same changes to the model on "
@@ -98,7 +98,7 @@ def _combine_offers(name: str, has_values: bool, offers: list[Any]) -> Agreement
         is_predictable=all(by_rank.is_predictable),
         can_overlap=is_order_sure and all(by_rank.can_overlap),
         sharded_models=frozenset.intersection(*by_rank.sharded_models),
-        have_buffers=by_rank.buffers_signature.count(None) < len(offers),
+        have_buffers=by_rank.buffers_signature.count(None) < len(summaries),
         have_same_buffers=len(set(by_rank.buffers_signature)) == 1,
     )
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from .._ops.scaling import scale_leaves
-from .._ops.weights import Weight, check_weight
+from .._ops.weights import Weight, check_weight, scale_leaves
 from .._runtime import current_context
 from .._runtime.hooks import TOOL_HOOKS
 from .._runtime.training_calls import note_backward

@@ -1,9 +1,12 @@
-"""One call of `backward` on several ranks.
+"""One call of `backward` on several ranks. `BackwardPass.run` takes these steps:
 
-1. The rank walks the loss's graph, and reads its terms.
-2. The ranks *agree*: one exchange of *offers* gives each total denominator, and which parameters get a gradient.
-3. Autograd runs, with each term scaled by this rank's share. So the sum of the ranks' gradients is the whole batch's.
-4. The gradients are summed, in buckets that start while autograd goes on.
+1. Walk the loss's graph (`graph.py`), and read its terms (`_loss/`).
+2. Agree with the other ranks, in one exchange, on the total denominators and the parameters (`agreement.py`).
+3. Run autograd, with each term scaled by this rank's share (`shares.py`). The ranks' gradients then add up to the whole
+   batch's.
+4. Sum them, in buckets that start while autograd goes on (`reducer.py`). The buffers go along (`buffers.py`).
+5. If a graph had custom functions or sparse gradients, sum what the walk could not foresee.
+6. On a few steps, compare the weights (`replicas.py`).
 
 Between passes, a `.grad` is the same on every rank, or it is *deferred*: after `sync=False`, the gradient is the sum of
 the ranks' `.grad`. Any other is set aside during the pass, and the new sum is added to it.
@@ -17,22 +20,19 @@ import torch
 
 from .._loss import MeanLoss
 from .._ops.all_gather import sum_with_gradient
-from .._ops.scaling import Factor, drop_nans_if, scale_leaves
-from .._ops.weights import Weight
+from .._ops.weights import Factor, Weight, drop_nans_if, scale_leaves
 from .._runtime import Call, RankContext
 from .._runtime.control.messages import AFTER_FAILED_BACKWARD
 from .._runtime.current_batch import current_batches
-from .agreement import Agreement, Offer, agree
+from .._utils.step_hooks import call_before_steps
+from .agreement import Agreement, RankSummary, agree
 from .batch_norm import find_unsynchronized_layer
 from .buffers import BufferSync
-from .graph import Graph, Leaves
-from .reducer import GradientReducer
-from .registry import Registry, indices_in, mask_of, union_of
-from .replicas import Replicas, compare_gradients
+from .graph import Graph
+from .reducer import GradientReducer, sum_sparse
+from .registry import Leaves, Registry, Tensors, indices_in, mask_of, union_of
+from .replicas import Replicas, check_before_step, compare_gradients
 from .shares import Contribution, choose_weight, contribution_of, shares_of_totals, take_latest_batch
-from .sparse import add_gradients, sum_sparse
-
-Tensors = dict[int, torch.Tensor]  # By the index of a replicated parameter.
 
 _NAME = "backward()"
 _GATHERED_SUM = (
@@ -51,7 +51,7 @@ class BackwardPass:
         self._context = context
         self._registry = context.state(Registry)
         self._replicas = context.state(Replicas)
-        # The garbage collector may drop a model from the registry after this rank has offered it.
+        # The garbage collector may drop a model from the registry after this rank has named it to the others.
         self._sharded_models = sorted(self._registry.sharded.values())
         self._loss = loss
         self._op = op or "mean"
@@ -66,7 +66,6 @@ class BackwardPass:
         self._means = self._read_loss() if can_read and graph.root is not None else None
         self._is_check_step = sync and self._replicas.is_next_a_check()
         self._buffers = BufferSync(context, self._registry.modules_with_buffers())
-        self._whole: Tensors = {}  # The old gradients that are set aside.
         self._deferred = {index for index, each in self._registry.deferred.items() if each.grad is not None}
 
         self._refusal = find_unsynchronized_layer(graph, self._registry)
@@ -80,27 +79,75 @@ class BackwardPass:
         graph = self._graph
         return MeanLoss(self._context, graph.root, len(graph.nodes), graph.has_gathers, self._batch.info)
 
+    def run(self) -> None:
+        context, registry = self._context, self._registry
+        agreement = self._agree()
+        reached = self._parameters_in(agreement.reached)
+        # A custom function may run a backward pass of its own, and so reach any parameter.
+        candidates = reached if agreement.is_predictable else self._leaves.all_replicated() | reached
+        self._check_parameters(agreement, reached, candidates)
+        contribution = contribution_of(context, self._op, self._weight, agreement)
+        dense = reached if agreement.dense == agreement.reached else self._parameters_in(agreement.dense)
+        reducer = GradientReducer(context, dense if self._sync else {}, in_place=not self._deferred)
+
+        old_grads = self._set_aside(candidates)
+        try:
+            with contextlib.ExitStack() as hooks:
+                scale = self._scale_gradients(hooks, agreement, contribution, candidates)
+                if agreement.can_overlap and reducer.can_start_early:
+                    self._start_buckets_early(hooks, reducer)
+                self._run_autograd(scale, agreement)
+        except BaseException:
+            self._recover(candidates, old_grads, reducer)
+            raise
+
+        self._finish_sums(reducer, agreement, contribution)
+        if not agreement.is_predictable:
+            reached = self._sum_the_rest(candidates, reducer.sums)
+        registry.unreduced.difference_update(reached)
+        for index, grad in reducer.sums.items():
+            candidates[index].grad = grad if index in reached else None
+        for index, old in old_grads.items():
+            if self._sync or context.rank == 0 or index not in reached:  # In a sum to come, it must count once.
+                candidates[index].grad = _add_gradients(old, candidates[index].grad)
+        if self._sync:
+            registry.deferred.clear()
+            self._replicas.note_reduction(context, _NAME, reached)
+        else:
+            registry.deferred |= reached
+
     def _agree(self) -> Agreement:
-        context, graph, leaves, registry = self._context, self._graph, self._leaves, self._registry
+        graph = self._graph
         details = [f"op={self._op!r}, sync={self._sync}, create_graph={self._creates_graph}", *self._batch.details]
         if graph.collectives:
             names = zlib.crc32(" ".join(sorted(graph.collectives.values())).encode())
             details.append(f"the loss depends on {len(graph.collectives)} gathers or synchronised layers ({names:x})")
-        deferred: dict[int, Any] = {index: registry.deferred[index].grad for index in self._deferred}
-        dense = {index: leaves.replicated[index] for index in leaves.nodes}
-        dense |= {index: grad for index, grad in deferred.items() if not grad.is_sparse}
-        unreduced = registry.unreduced & leaves.replicated.keys()
+        call = Call(_NAME, tuple(details))
+        agreement = agree(self._context, call, self._summarize())
+        if agreement.match is None:
+            if self._means:
+                self._means.read_divisors()
+            agreement = agree(self._context, call, self._summarize(), has_values=True)
+        return agreement
+
+    def _summarize(self) -> RankSummary:
+        graph, leaves = self._graph, self._leaves
+        deferred = _gradients_of(self._registry.deferred)
+        # Gradients with a graph are summed by a differentiable collective, with whatever else wasn't foreseen.
+        dense = {} if self._creates_graph else leaves.dense | _dense_among(deferred)
+        is_all_dense = len(leaves.dense) == len(leaves.replicated) and deferred.keys() <= dense.keys()
+        unreduced = self._registry.unreduced & leaves.replicated.keys()
         is_idle = isinstance(self._weight, float) and self._weight == 0
-        offer = Offer(
+        return RankSummary(
             weight=self._weight if isinstance(self._weight, float) else None,
             num_samples=self._batch.num_samples,
             loss=self._means.summary() if self._means else None,
             is_weighted_whole=self._means is None and graph.root is not None and not is_idle,
-            reached=mask_of(leaves.replicated.keys() | deferred.keys()),
-            dense=0 if self._creates_graph else mask_of(dense),
-            dense_bytes=sum([each.nbytes for each in dense.values()]) * (not self._creates_graph),
+            reached=mask_of(leaves.replicated.keys() | self._deferred),
+            dense=mask_of(dense),
+            dense_bytes=sum([each.nbytes for each in dense.values()]),
             unreduced=mask_of([index for index in unreduced if leaves.replicated[index].grad is not None]),
-            is_predictable=leaves.is_predictable and not self._creates_graph and deferred.keys() <= dense.keys(),
+            is_predictable=is_all_dense and not (self._creates_graph or graph.has_custom_functions),
             can_overlap=not leaves.has_ddp_or_fsdp,
             graph_signature=graph.signature() if graph.has_custom_functions else None,
             sharded_models=frozenset([model.number for model in self._sharded_models]),
@@ -108,76 +155,36 @@ class BackwardPass:
             learning_rates=self._replicas.learning_rates(read_devices=self._is_check_step),
             refusal=self._refusal,
         )
-        call = Call(_NAME, tuple(details))
-        agreement = agree(context, call, offer)
-        if agreement.match is None:
-            if self._means:
-                self._means.read_divisors()
-                offer = offer._replace(loss=self._means.summary())
-            agreement = agree(context, call, offer, has_values=True)
-        return agreement
 
-    def run(self) -> None:
-        context, registry = self._context, self._registry
-        agreement = self._agree()
+    def _parameters_in(self, mask: int) -> Tensors:
         own = self._leaves.replicated
-        parameters = {i: own[i] if i in own else registry.require(i) for i in indices_in(agreement.reached)}
-        registry.refuse_renormalized(parameters)
+        return {index: own[index] if index in own else self._registry.require(index) for index in indices_in(mask)}
+
+    def _check_parameters(self, agreement: Agreement, reached: Tensors, candidates: Tensors) -> None:
+        call_before_steps(check_before_step)  # The program may never have called `replicate`.
+        self._registry.refuse_renormalized(reached)
         if agreement.unreduced:
-            compare_gradients(context, _NAME, {index: parameters[index] for index in indices_in(agreement.unreduced)})
-        self._replicas.note_unreplicated(self._leaves.local)
-        contribution = contribution_of(context, self._op, self._weight, agreement)
-        dense = parameters if agreement.dense == agreement.reached else _select(parameters, agreement.dense)
-        reducer = GradientReducer(
-            context,
-            dense if self._sync else {},
-            takes_gradients=not agreement.is_predictable,
-            keeps_gradients_whole=bool(self._deferred),
-        )
+            compare_gradients(self._context, _NAME, self._parameters_in(agreement.unreduced))
+        self._registry.unreplicated.update({id(leaf): leaf for leaf in self._leaves.local})
+        if not candidates and not self._leaves.has_ddp_or_fsdp:
+            self._replicas.watch_for_updates_by_hand(self._leaves.local)
 
-        parameters = parameters | self._leaves.hidden
-        self._set_aside(parameters)
-        try:
-            with contextlib.ExitStack() as hooks:
-                scale = self._scale_gradients(hooks, agreement, contribution)
-                if agreement.can_overlap and reducer.can_start_early:
-                    self._start_buckets_early(hooks, reducer)
-                self._run_autograd(scale, agreement)
-        except BaseException:
-            self._recover(parameters, reducer)
-            raise
-
-        reducer.start_while()
-        # A rank with weight 0 may have NaN in its buffers by now, so that doesn't wait for `sync`.
-        may_have_idle_ranks = agreement.contributors is not None or agreement.total_weight is None
-        buffers_are_due = self._is_check_step or (agreement.have_buffers and (self._sync or may_have_idle_ranks))
-        buffers = self._buffers.pack(_NAME, agreement, contribution, self._is_check_step) if buffers_are_due else []
-        buffer_sums = reducer.finish(buffers)
-        if buffers_are_due:
-            self._buffers.unpack(buffer_sums)
-        sums = reducer.results
-        if not agreement.is_predictable:
-            parameters, sums = self._find_the_rest(parameters, sums)
-        registry.unreduced.difference_update(parameters)
-        if self._sync:
-            self._store(parameters, sums)
-        else:
-            self._defer(parameters)
-
-    def _set_aside(self, parameters: Tensors) -> None:
-        deferred = self._registry.deferred
+    def _set_aside(self, parameters: Tensors) -> Tensors:
+        """Take and return the gradients that are the same on every rank already."""
+        old_grads = {}
         for index, parameter in parameters.items():
-            if parameter.grad is not None and index not in deferred:
-                self._whole[index] = parameter.grad
-                parameter.grad = None
+            if parameter.grad is not None and index not in self._registry.deferred:
+                old_grads[index], parameter.grad = parameter.grad, None
         self._registry.watch(parameters)
+        return old_grads
 
-    def _scale_gradients(self, hooks: contextlib.ExitStack, agreement: Agreement, contribution: Contribution) -> Factor:
+    def _scale_gradients(
+        self, hooks: contextlib.ExitStack, agreement: Agreement, contribution: Contribution, candidates: Tensors
+    ) -> Factor:
         """Set the hooks that give this rank's gradients their weight. Return what to multiply the loss by."""
-        context, graph, leaves = self._context, self._graph, self._leaves
+        context, graph, means = self._context, self._graph, self._means
         scale = contribution.share
-        if agreement.match and (self._means or agreement.match.totals):
-            means = self._means
+        if agreement.match and (means or agreement.match.totals):
             parts = [means.denominator(total) if means else 0.0 for total in agreement.match.totals]
             shares = shares_of_totals(context, parts, agreement)
             if means:
@@ -185,28 +192,26 @@ class BackwardPass:
         sharded = []
         for model in self._sharded_models:
             if model.number in agreement.sharded_models:
-                sharded += hooks.enter_context(model.around_backward(self._loss))
+                sharded += hooks.enter_context(model.around_backward(graph))
         counts = contribution.counts
         if counts is not True and graph.collectives:  # Through these, the others' gradients reach this rank's leaves.
             drop_nans_if(hooks, counts is False or ~counts, graph.nodes_above_collectives())
         elif counts is not True:
             factor = counts if isinstance(counts, torch.Tensor) else 0.0
-            scale_leaves(hooks, factor, (*graph.leaves.values(), *leaves.hidden.values(), *sharded))
-        if not leaves.has_ddp_or_fsdp:
+            scale_leaves(hooks, factor, (*graph.leaves.values(), *candidates.values(), *sharded))
+        if not self._leaves.has_ddp_or_fsdp:
             return scale
         # DDP and FSDP divide by the number of ranks. Every other gradient has to be divided here.
-        scale_leaves(
-            hooks, 1 / context.world_size, (*leaves.local, *leaves.replicated.values(), *leaves.hidden.values())
-        )
+        scale_leaves(hooks, 1 / context.world_size, (*self._leaves.local, *candidates.values()))
         return scale * context.world_size
 
     def _start_buckets_early(self, hooks: contextlib.ExitStack, reducer: GradientReducer) -> None:
         """A bucket waits for the graph's own collectives, so that all ranks start everything in one order."""
-        nodes, computed = self._leaves.nodes, self._registry.unreduced
+        expected, computed = self._leaves.dense, self._registry.unreduced
         collectives = set(self._graph.collectives)
 
         def is_ready(indices: list[int]) -> bool:
-            return not collectives and all(index in computed for index in indices if index in nodes)
+            return not collectives and all(index in computed for index in indices if index in expected)
 
         for node in collectives:
             hooks.enter_context(node.register_hook(lambda *_, node=node: collectives.discard(node)))
@@ -237,63 +242,67 @@ class BackwardPass:
             lock.is_held_for_backward = False
             current_batches(self._context).forget_mixing()
 
-    def _recover(self, parameters: Tensors, reducer: GradientReducer) -> None:
+    def _recover(self, parameters: Tensors, old_grads: Tensors, reducer: GradientReducer) -> None:
         """If the user catches the error, the ranks must not carry on as if the step had been whole."""
         reducer.give_up()
         self._registry.unreduced.difference_update(parameters)
         for index, parameter in parameters.items():
             if index not in self._registry.deferred:
-                parameter.grad = self._whole.get(index)
-            elif index in reducer.results:
-                parameter.grad = reducer.results[index] if self._context.rank == 0 else None
+                parameter.grad = old_grads.get(index)
+            elif index in reducer.sums:
+                parameter.grad = reducer.sums[index] if self._context.rank == 0 else None
         self._context.channel.details_for_next_call += (AFTER_FAILED_BACKWARD,)
         self._context.channel.before_next_call.append(reducer.release_other_ranks)
 
-    def _find_the_rest(self, parameters: Tensors, sums: Tensors) -> tuple[Tensors, Tensors]:
-        """Learn which parameters did get a gradient. Sum what the graph didn't show, or what isn't plain and dense."""
-        context, registry = self._context, self._registry
-        grads = {index: parameter.grad for index, parameter in parameters.items() if parameter.grad is not None}
-        masks = (
-            mask_of((registry.unreduced & parameters.keys()) | self._deferred),
-            mask_of(grads),
-            mask_of([index for index, grad in grads.items() if not grad.is_sparse]),
-        )
+    def _finish_sums(self, reducer: GradientReducer, agreement: Agreement, contribution: Contribution) -> None:
+        reducer.start_while()
+        # A rank with weight 0 may have NaN in its buffers by now, so that doesn't wait for `sync`.
+        may_have_idle_ranks = agreement.contributors is not None or agreement.total_weight is None
+        if self._is_check_step or (agreement.have_buffers and (self._sync or may_have_idle_ranks)):
+            flats = self._buffers.pack(_NAME, agreement, contribution, self._is_check_step)
+            self._buffers.unpack(reducer.finish(flats))
+        else:
+            reducer.finish()
+
+    def _sum_the_rest(self, candidates: Tensors, sums: Tensors) -> Tensors:
+        """Add to `sums` what is still in a `.grad`. Return the parameters that did get a gradient on some rank."""
+        context = self._context
+        grads = _gradients_of(candidates)
+        computed = (self._registry.unreduced & candidates.keys()) | self._deferred
+        masks = (mask_of(computed), mask_of(grads), mask_of(_dense_among(grads)))
         given, left, dense = context.channel.all_reduce(Call(_NAME), masks, lambda all_: [*map(union_of, zip(*all_))])
-        reached = {index: registry.require(index) for index in indices_in(given | left)}
-        self._set_aside({index: reached[index] for index in reached.keys() - parameters.keys()})
-        for index in parameters.keys() - reached.keys():  # A custom function may have given no gradient after all.
-            parameters[index].grad = self._whole.pop(index, None)
+        reached = self._parameters_in(given | left)
         if not self._sync:
-            return reached, {}
+            return reached
         if self._creates_graph and left:
             own = [grads[i].to_dense() if i in grads else torch.zeros_like(reached[i]) for i in reached]
             rest = dict(zip(reached, sum_with_gradient(context, "backward(create_graph=True)", own)))
         else:
-            reducer = GradientReducer(context, _select(reached, dense))
+            reducer = GradientReducer(context, self._parameters_in(dense))
             reducer.finish()
-            rest = reducer.results
+            rest = reducer.sums
             rest |= {i: sum_sparse(context, _NAME, reached[i], grads.get(i)) for i in indices_in(left & ~dense)}
-        sums = sums | {index: add_gradients(sums.get(index), grad) for index, grad in rest.items()}
-        for index, parameter in reached.items():
-            parameter.grad = sums.get(index)
-        return reached, sums
-
-    def _store(self, parameters: Tensors, sums: Tensors) -> None:
-        for index, old in self._whole.items():
-            parameters[index].grad = add_gradients(old, sums[index]) if index in sums else old
-        self._registry.deferred.clear()
-        self._replicas.note_reduction(self._context, _NAME, parameters)
-
-    def _defer(self, parameters: Tensors) -> None:
-        if self._context.rank == 0:  # The old gradient counts once in the sum to come.
-            for index, old in self._whole.items():
-                new = parameters[index].grad
-                parameters[index].grad = old if new is None else add_gradients(old, new)
-        self._registry.deferred |= parameters
+        sums |= {index: _add_gradients(sums[index], grad) if index in sums else grad for index, grad in rest.items()}
+        return reached
 
 
-def _select(parameters: Tensors, mask: int) -> Tensors:
-    return {index: parameters[index] for index in indices_in(mask)}
+def _gradients_of(parameters: Tensors) -> Tensors:
+    return {index: parameter.grad for index, parameter in parameters.items() if parameter.grad is not None}
+
+
+def _dense_among(grads: Tensors) -> Tensors:
+    return {index: grad for index, grad in grads.items() if not grad.is_sparse}
+
+
+def _add_gradients(first: torch.Tensor, second: torch.Tensor | None) -> torch.Tensor:
+    """Add as autograd adds to `.grad`: in place into `first` where possible."""
+    if second is None:
+        return first
+    if first.is_sparse and not second.is_sparse:
+        return second + first
+    if first.requires_grad or second.requires_grad:
+        return first + second
+    return first.add_(second)
 
 
 def _is_real_cpu_scalar(loss: torch.Tensor) -> bool:

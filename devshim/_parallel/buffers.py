@@ -4,7 +4,6 @@ A small buffer of a module in training mode is synchronised on every step, since
 trace. Any other is synchronised when it has changed in a way that shows, or once a checksum has found it to differ.
 """
 
-import dataclasses
 import weakref
 import zlib
 from collections.abc import Iterable
@@ -13,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from .._ops.buckets import accumulation_dtype, complex_to_real, group_indices, restore_dtype
+from .._ops.buckets import accumulation_dtype, flatten, plan_buckets, unflatten
 from .._ops.checksums import checksums
 from .._ops.weights import apply_weight
 from .._runtime import Call, RankContext
@@ -29,19 +28,12 @@ _AVERAGED_NAMES = ("running_mean", "running_var")
 _Key = tuple[int, str]  # A module's number, and the buffer's name in it.
 
 
-@dataclasses.dataclass
-class _History:
-    """What one rank remembers of one module's buffers, by name."""
-
-    stamps: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)  # The id and version when last seen.
-    changing_unseen: set[str] = dataclasses.field(default_factory=set)
+# For a module's buffers, by name, the id and version when last seen. None marks one that changes without a trace.
+_History = dict[str, tuple[int, int] | None]
 
 
-@dataclasses.dataclass
-class _Histories:
-    by_module: "weakref.WeakKeyDictionary[nn.Module, _History]" = dataclasses.field(
-        default_factory=weakref.WeakKeyDictionary
-    )
+class _Histories(weakref.WeakKeyDictionary[nn.Module, _History]):
+    """What one rank remembers of each module's buffers."""
 
 
 class _Buffer(NamedTuple):
@@ -88,8 +80,8 @@ class BufferSync:
                 is_averaged = is_statistic and tensor.is_floating_point() and not is_synchronized(module)
                 self._buffers[number, name] = _Buffer(tensor, module, None, True, is_averaged)
             else:
-                history = self._context.state(_Histories).by_module.setdefault(module, _History())
-                is_due = name in history.changing_unseen or history.stamps.get(name) != _stamp(tensor)
+                history = self._context.state(_Histories).setdefault(module, {})
+                is_due = history.get(name) != _stamp(tensor)
                 self._buffers[number, name] = _Buffer(tensor, module, history, is_due, False)
 
     def signature(self) -> int | None:
@@ -109,31 +101,29 @@ class BufferSync:
             is_averaged = self._agree_on_buffers(Call(f"{name}, for the buffers"), compare_checksums)
         else:
             is_averaged = {key: buffer.is_averaged for key, buffer in self._buffers.items() if buffer.is_due}
-        keys = list(is_averaged)
-        tensors = [self._buffers[key].tensor for key in keys]
         flats = []
-        for group in group_indices([(is_averaged[key], each.dtype, each.is_cpu) for key, each in zip(keys, tensors)]):
-            is_mean = is_averaged[keys[group[0]]]
-            self._packed.append(([keys[index] for index in group], is_mean))
-            flat = complex_to_real(compat.flatten_all([tensors[index] for index in group])).view(-1)
-            if is_mean:
-                # In the widest type, the mean of equal values is that value again. The last entry counts the ranks.
-                flat = flat.to(torch.float64 if flat.is_cpu else self._context.backend.widest_float)
-                flats.append(apply_weight(torch.cat([flat, flat.new_ones(1)]), own.counts | own.is_first))
-            else:  # A sum in which only one rank has values lets all buffers travel with the gradients.
-                flat = flat.to(accumulation_dtype(self._context, flat, "sum"), copy=True)
-                flats.append(apply_weight(flat, own.is_first))
+        for is_mean in (True, False):
+            keys = [key for key in is_averaged if is_averaged[key] == is_mean]
+            tensors = [self._buffers[key].tensor for key in keys]
+            for bucket in plan_buckets(tensors):
+                self._packed.append(([keys[index] for index in bucket], is_mean))
+                flats.append(self._flatten([tensors[index] for index in bucket], is_mean, own))
         return flats
+
+    def _flatten(self, tensors: list[torch.Tensor], is_mean: bool, own: Contribution) -> torch.Tensor:
+        if not is_mean:  # A sum in which only one rank has values lets all buffers travel with the gradients.
+            return apply_weight(flatten(tensors, accumulation_dtype(self._context, tensors[0], "sum")), own.is_first)
+        # In the widest type, the mean of equal values is that value again. The last entry counts the ranks.
+        flat = flatten(tensors, torch.float64 if tensors[0].is_cpu else self._context.backend.widest_float)
+        return apply_weight(torch.cat([flat, flat.new_ones(1)]), own.counts | own.is_first)
 
     def unpack(self, sums: list[torch.Tensor]) -> None:
         for (keys, is_mean), flat in zip(self._packed, sums):
             tensors = [self._buffers[key].tensor for key in keys]
-            flat = flat[:-1] / flat[-1] if is_mean else flat
-            flat = restore_dtype(flat.view(-1, 2) if tensors[0].is_complex() else flat, tensors[0])
-            self._write(keys, compat.unflatten_all(flat, tensors))
-        for (_, buffer_name), buffer in self._buffers.items():
-            if buffer.history is not None:
-                buffer.history.stamps[buffer_name] = _stamp(buffer.tensor)
+            self._write(keys, unflatten(flat[:-1] / flat[-1] if is_mean else flat, tensors, tensors[0].dtype))
+        for (_, name), buffer in self._buffers.items():
+            if buffer.history is not None and buffer.history.get(name, ()) is not None:
+                buffer.history[name] = _stamp(buffer.tensor)
             if is_synchronized(buffer.module):
                 vars(buffer.module)["forward"].has_run_alone = False
 
@@ -152,7 +142,7 @@ class BufferSync:
         is_averaged, changed_unseen = self._context.channel.all_reduce(call, reports, _choose_buffers)
         for key in changed_unseen:
             if (history := self._buffers[key].history) is not None:
-                history.changing_unseen.add(key[1])
+                history[key[1]] = None
         return is_averaged
 
     def _write(self, keys: list[_Key], results: list[torch.Tensor]) -> None:

@@ -4,15 +4,11 @@ import zlib
 from typing import Any
 
 import torch
-from torch import nn
 from torch.autograd.graph import GradientEdge
 
 from .._loss.nodes import is_custom_function, operator_of
 from .._ops.all_gather import collective_name
 from .._utils import compat
-from .._utils.tensors import is_sharded
-from .registry import Registry
-from .torch_wrappers import ddp_parameter_ids
 
 _EMBEDDINGS = ("Embedding", "EmbeddingBag")
 _BATCH_NORMS = ("NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm", "NativeBatchNormLegit", "BatchNormWithUpdate")
@@ -97,34 +93,3 @@ class Graph:
     def signature(self) -> int:
         """Return a number that is equal for graphs of the same operators, which autograd runs in the same order."""
         return zlib.crc32(" ".join([type(node).__name__ for node in self.nodes]).encode())
-
-
-class Leaves:
-    """The tensors that one backward pass may give a gradient, by who reduces it."""
-
-    def __init__(self, graph: Graph, registry: Registry) -> None:
-        self.replicated: dict[int, torch.Tensor] = {}  # The parameters whose gradients devshim reduces, by index.
-        self.nodes: dict[int, Any] = {}  # For those that are known to get a dense one, the node that sets it.
-        self.hidden: dict[int, torch.Tensor] = {}  # Others that a custom function may reach.
-        self.local: list[torch.Tensor] = []  # Nobody reduces these, such as an input that needs a gradient.
-        self.has_ddp_or_fsdp = False  # Whether DDP or FSDP may average some gradients of this pass.
-
-        wrapped_ids = ddp_parameter_ids() | compat.fsdp2_parameter_ids()
-        for (node, leaf), index in zip(graph.leaves.items(), registry.indices_of(graph.leaves.values())):
-            if id(leaf) in wrapped_ids:
-                self.has_ddp_or_fsdp = True
-            elif index is not None:
-                self.replicated[index] = leaf
-                if id(leaf) not in graph.sparse_leaf_ids:
-                    self.nodes[index] = node
-            elif isinstance(leaf, nn.Parameter) and is_sharded(leaf):
-                self.has_ddp_or_fsdp = True
-            else:
-                self.local.append(leaf)
-        if graph.has_custom_functions:
-            self.has_ddp_or_fsdp = self.has_ddp_or_fsdp or bool(wrapped_ids)
-            for index, parameter in registry.parameters().items():
-                if parameter.requires_grad and id(parameter) not in wrapped_ids and index not in self.replicated:
-                    self.hidden[index] = parameter
-        # Whether `nodes` holds exactly the replicated parameters that will get a gradient.
-        self.is_predictable = len(self.nodes) == len(self.replicated) and not graph.has_custom_functions

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._ops.all_reduce import sum_flat_tensors
+from .._ops.all_reduce import sum_agreed
 from .._runtime import Call, RankContext
 from .._runtime.control.messages import LEFT_OUT
 
@@ -50,7 +50,7 @@ class LayerOrder:
             return self._sum(context, flat)
 
     def _sum(self, context: RankContext, flat: torch.Tensor) -> torch.Tensor:
-        return sum_flat_tensors(context, [flat], in_graph=self._are_shares_equal)[0]
+        return sum_agreed(context, [flat], in_graph=self._are_shares_equal)[0]
 
     def _agree(self, context: RankContext, this: _Sum, count: int) -> None:
         if self._last is not None and not self._expected:

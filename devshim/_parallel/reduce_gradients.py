@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 from .._ops import staging
-from .._ops.scaling import scaled
-from .._ops.weights import Weight, apply_weight, check_weight, describe_op
+from .._ops.weights import Weight, apply_weight, check_weight, describe_op, scaled
 from .._runtime import Call, RankContext, collective, current_context
 from .._runtime.current_batch import current_batches
 from .._runtime.hooks import TOOL_HOOKS
@@ -17,15 +16,14 @@ from .._runtime.training_calls import note_training
 from .._utils import compat
 from .._utils.arguments import check_choice
 from .._utils.errors import DevshimError
+from .._utils.step_hooks import call_before_steps
 from .._utils.tensors import expanded_dimensions
-from .agreement import Offer, agree
+from .agreement import RankSummary, agree
 from .buffers import BufferSync
-from .reducer import GradientReducer
+from .reducer import GradientReducer, sum_sparse
 from .registry import Registry, indices_in, mask_of
-from .repeated_sum import RepeatedSumGuard
-from .replicas import Replicas, watch_optimizers
+from .replicas import Replicas, check_before_step
 from .shares import choose_weight, contribution_of, take_latest_batch
-from .sparse import sum_sparse
 
 _NAME = "reduce_gradients()"
 
@@ -76,7 +74,7 @@ def _reduce_on_ranks(context: RankContext, model: Any, op: str, weight: Weight) 
     named = _named_parameters(model)
     parameters = list(named.values())
     descriptions = [staging.describe_tensor(name, parameter) for name, parameter in named.items()]
-    registry, replicas, guard = context.state(Registry), context.state(Replicas), context.state(RepeatedSumGuard)
+    registry, replicas, guard = context.state(Registry), context.state(Replicas), context.state(_RepeatedSumGuard)
     indices = registry.indices_of(parameters)
     batch, batches = take_latest_batch(context), current_batches(context)
     call = Call(_NAME, (describe_op(op, weight), *descriptions, *batch.details))
@@ -90,11 +88,11 @@ def _reduce_on_ranks(context: RankContext, model: Any, op: str, weight: Weight) 
         )
     weight = choose_weight(context, op, weight, batch)
 
-    watch_optimizers()
+    call_before_steps(check_before_step)
     is_check_step = replicas.is_next_a_check()
     buffers = BufferSync(context, enumerate(model.modules()) if isinstance(model, nn.Module) else ())
     grads = {position: each.grad for position, each in enumerate(parameters) if each.grad is not None}
-    offer = Offer(
+    summary = RankSummary(
         weight=weight if isinstance(weight, float) else None,
         num_samples=batch.num_samples,
         reached=mask_of(grads),
@@ -104,13 +102,15 @@ def _reduce_on_ranks(context: RankContext, model: Any, op: str, weight: Weight) 
         needs_equal_weights=batches.has_mixed_by_gather or batches.has_mixed_by_layer,
         refusal=refusal,
     )
-    agreement = agree(context, call, offer)
+    agreement = agree(context, call, summary)
     own = contribution_of(context, op, weight, agreement)
     dense = {position: parameters[position] for position in indices_in(agreement.dense)}
     for position in dense.keys() & grads.keys() - _writable_gradients(grads):
         parameters[position].grad = grads[position].clone()
     reducer = GradientReducer(context, dense, own.share)
     buffers.unpack(reducer.finish(buffers.pack(_NAME, agreement, own, is_check_step)))
+    for position, summed in reducer.sums.items():
+        parameters[position].grad = summed
     for position in indices_in(agreement.reached & ~agreement.dense):
         grad = scaled(grads[position], own.share) if position in grads else None
         parameters[position].grad = sum_sparse(context, _NAME, parameters[position], grad)
@@ -120,6 +120,42 @@ def _reduce_on_ranks(context: RankContext, model: Any, op: str, weight: Weight) 
     replicas.note_reduction(context, _NAME, by_index)
     if op == "sum" and (watched := next((each for each in dense.values() if each.requires_grad), None)) is not None:
         guard.watch(watched)
+
+
+class _RepeatedSumGuard:
+    """Notices when a summed gradient is about to be summed again, by watching one parameter of the last sum."""
+
+    def __init__(self) -> None:
+        self._hook: torch.utils.hooks.RemovableHandle | None = None
+        self._accumulated_id: int | None = None  # Of a parameter whose summed gradient autograd has added to.
+
+    def take_refusal(self, parameters: list[torch.Tensor]) -> str | None:
+        accumulated_id, self._accumulated_id = self._accumulated_id, None
+        if all(id(parameter) != accumulated_id for parameter in parameters):
+            return None
+        return (
+            'These gradients hold a part that reduce_gradients(op="sum") has summed before, which would now count once '
+            'for each rank. Call it only after the last micro-batch, or use devshim.backward(loss, "sum").'
+        )
+
+    def watch(self, parameter: torch.Tensor) -> None:
+        assert parameter.grad is not None
+        stamp = (id(parameter.grad), compat.version_of(parameter.grad))
+
+        def before_accumulation(_: object) -> None:
+            self._stop()
+            grad = parameter.grad
+            # Zeroing through `.data` leaves the stamp alone, so the values have the last word.
+            if grad is not None and (id(grad), compat.version_of(grad)) == stamp and bool(grad.any()):
+                self._accumulated_id = id(parameter)
+
+        self._stop()
+        self._hook = parameter.register_hook(torch.utils.hooks.unserializable_hook(before_accumulation))
+
+    def _stop(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
 
 
 def _writable_gradients(grads: dict[int, torch.Tensor]) -> set[int]:

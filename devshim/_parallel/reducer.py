@@ -1,7 +1,9 @@
-"""Sums the `.grad` of some parameters over the ranks, in buckets.
+"""Sums the gradients of some parameters over the ranks, in buckets.
 
 All ranks plan the same buckets, and start them in the same order. A gradient that a rank lacks counts as zero, so ranks
 whose graphs differ still run the same collectives.
+
+On an eager device, a bucket starts as soon as its gradients are final. A lazy device sums all in one graph at the end.
 """
 
 import collections
@@ -13,10 +15,10 @@ from typing import Any
 import torch
 
 from .._ops import staging
-from .._ops.all_reduce import sum_flat_tensors, sum_inline
-from .._ops.buckets import MAX_BUCKET_BYTES, complex_to_real, restore_dtype
-from .._ops.scaling import Factor
-from .._ops.weights import apply_weight
+from .._ops.all_gather import all_gather_tensors
+from .._ops.all_reduce import all_reduce_flat_tensors, sum_agreed
+from .._ops.buckets import MAX_BUCKET_BYTES, accumulation_dtype, flatten, plan_buckets, unflatten
+from .._ops.weights import Factor, apply_weight
 from .._runtime import Call, RankContext
 from .._utils import compat
 
@@ -24,7 +26,7 @@ from .._utils import compat
 _MAX_CPU_BUCKET_BYTES = 4 << 20
 # These two keep the copies of the gradients from becoming a second model.
 _MAX_BUCKETS_IN_FLIGHT = 8
-_MAX_LASTING_BYTES = 64 << 20
+_MAX_CACHED_BYTES = 64 << 20
 _CALL = Call("the sum of the gradients")
 
 
@@ -32,53 +34,57 @@ _CALL = Call("the sum of the gradients")
 class _Bucket:
     """Parameters of one dtype and device."""
 
-    indices: list[int] = dataclasses.field(default_factory=list)
-    parameters: list[torch.Tensor] = dataclasses.field(default_factory=list)
-    num_bytes: int = 0
+    indices: list[int]
+    parameters: list[torch.Tensor]
     # Once it has started:
     grads: Sequence[torch.Tensor] = ()
     views: Sequence[torch.Tensor] = ()  # Of the flat copy. There is none if the sum is in place.
     wait: Callable[[], object] = object
 
+    def take_gradients(self) -> list[torch.Tensor]:
+        """Return the gradients as dense tensors. A `.grad` is then None, so that what comes later is kept apart."""
+        grads: list[Any] = [parameter.grad for parameter in self.parameters]
+        for position, (parameter, grad) in enumerate(zip(self.parameters, grads)):
+            parameter.grad = None
+            if grad is None or grad.is_sparse:
+                grads[position] = torch.zeros_like(parameter) if grad is None else grad.to_dense()
+        return grads
+
     def new_flat(self, device: torch.device) -> torch.Tensor:
         """Half precision is summed in float32."""
-        first = self.parameters[0]
-        dtype = torch.promote_types(first.dtype, torch.float32)
-        return torch.empty(self.num_bytes // first.element_size(), dtype=dtype, device=device)
+        dtype = torch.promote_types(self.parameters[0].dtype, torch.float32)
+        return torch.empty(sum(map(torch.numel, self.parameters)), dtype=dtype, device=device)
 
 
-class LastingBuckets(dict[object, tuple[torch.Tensor, list[torch.Tensor]]]):
+class BucketCache(dict[object, tuple[torch.Tensor, list[torch.Tensor]]]):
     """Flat tensors with their views. For small parameters, making the views costs more than copying into them."""
 
 
 class GradientReducer:
-    """One sum, which is written into each `.grad` and is also left in `results`. The caller holds the channel's lock.
+    """One sum. It takes the parameters' `.grad`, and puts their sums in `sums`. The caller holds the channel's lock.
 
     Args:
         context: This rank's context.
         parameters: By index, in the order in which their gradients are expected.
         factor: What this rank's gradients are multiplied by.
-        takes_gradients: Set each `.grad` to None when its bucket starts, so that what comes later is kept apart.
-        keeps_gradients_whole: Change a gradient only once its sum has come, in case the backward pass fails.
+        in_place: Whether a gradient may be overwritten before its sum has come, which a failed pass can't undo.
     """
 
     def __init__(
-        self,
-        context: RankContext,
-        parameters: Mapping[int, torch.Tensor],
-        factor: Factor = 1.0,
-        takes_gradients: bool = False,
-        keeps_gradients_whole: bool = False,
+        self, context: RankContext, parameters: Mapping[int, torch.Tensor], factor: Factor = 1.0, in_place: bool = True
     ) -> None:
-        self.results: dict[int, torch.Tensor] = {}
-        self.waiting = collections.deque(_plan_buckets(context, parameters))
-        num_bytes = sum([bucket.num_bytes for bucket in self.waiting])
-        self._is_small = context.comm_device.type == "cpu" and staging.can_send_inline(context, num_bytes)
-        self.can_start_early = len(self.waiting) > 1 and not (self._is_small or context.backend.is_lazy)
+        self.sums: dict[int, torch.Tensor] = {}
         self._context = context
         self._factor = factor
-        self._takes_gradients = takes_gradients
-        self._keeps_gradients_whole = keeps_gradients_whole
+        self._in_place = in_place
+        is_on_cpu = context.comm_device.type == "cpu"
+        indices, tensors = list(parameters), list(parameters.values())
+        self.waiting = collections.deque(
+            _Bucket([indices[position] for position in bucket], [tensors[position] for position in bucket])
+            for bucket in plan_buckets(tensors, _MAX_CPU_BUCKET_BYTES if is_on_cpu else MAX_BUCKET_BYTES)
+        )
+        self._is_inline = is_on_cpu and staging.can_send_inline(context, sum([each.nbytes for each in tensors]))
+        self.can_start_early = len(self.waiting) > 1 and not (self._is_inline or context.backend.is_lazy)
         self._in_flight: collections.deque[_Bucket] = collections.deque()
         self._lock = threading.Lock()  # Autograd has a thread for each device.
 
@@ -96,48 +102,50 @@ class GradientReducer:
     def finish(self, others: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
         """Sum the remaining gradients, and these other flat tensors with them. Return the others' sums."""
         self.start_while()
-        context, sums = self._context, [*others, *map(self._flatten_lazily, self.waiting)]
-        if sums and all(each.is_cpu for each in sums) and staging.can_send_inline(context, sum(e.nbytes for e in sums)):
-            sum_inline(context, _CALL, sums)
+        context, flats = self._context, list(others)
+        for bucket in self.waiting:
+            # On a lazy device, writing to a view copies the whole bucket, and a gradient that is kept is an output.
+            dtype = accumulation_dtype(context, bucket.parameters[0], "sum")
+            flats.append(self._scaled(flatten(bucket.take_gradients(), dtype)))
+        if flats and all(flat.is_cpu for flat in flats):
+            flats, _ = all_reduce_flat_tensors(context, _CALL, flats, "sum")
         else:
-            sums = sum_flat_tensors(context, sums)
-        for flat in sums[len(others) :]:
-            self._unflatten_lazily(self.waiting.popleft(), flat)
+            flats = sum_agreed(context, flats)
+        for bucket, flat in zip(self.waiting, flats[len(others) :]):
+            views = unflatten(flat, bucket.parameters, bucket.parameters[0].dtype)
+            self.sums.update(zip(bucket.indices, map(torch.clone, views)))
         while self._in_flight:
             self._finish_oldest()
-        return sums[: len(others)]
+        return flats[: len(others)]
 
     def _start(self, bucket: _Bucket) -> None:
-        bucket.grads = grads = _dense_gradients(bucket.parameters)
+        bucket.grads = grads = bucket.take_gradients()
         if len(grads) == 1 and self._can_sum_in_place(grads[0]):
             flat = grads[0].view(-1)
         else:
             flat, bucket.views = self._flat_for(bucket)
             compat.copy_all(bucket.views, grads)
         flat = self._scaled(_as_real(flat))
-        if self._is_small:
-            sum_inline(self._context, _CALL, [flat])
+        if self._is_inline:
+            (summed,), _ = all_reduce_flat_tensors(self._context, _CALL, [flat], "sum")
+            flat.copy_(summed)
         else:
             bucket.wait = self._context.communicator.start_sum(flat)
-        if self._takes_gradients:
-            _set_gradients(bucket.parameters, [None] * len(grads))
 
     def _can_sum_in_place(self, grad: torch.Tensor) -> bool:
         is_plain = grad.dtype in (torch.float32, torch.float64) and grad.device == self._context.comm_device
-        return is_plain and not self._keeps_gradients_whole and grad.is_contiguous() and compat.owns_its_storage(grad)
+        return self._in_place and is_plain and grad.is_contiguous() and compat.owns_its_storage(grad)
 
     def _flat_for(self, bucket: _Bucket) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        lasting = self._context.state(LastingBuckets)
+        cache = self._context.state(BucketCache)
         key = (bucket.indices[0], bucket.parameters[0].dtype, *[parameter.shape for parameter in bucket.parameters])
-        if (found := lasting.get(key)) is None:
-            flat = bucket.new_flat(self._context.comm_device)
-            found = flat, compat.unflatten_all(flat, bucket.parameters)
-            if (
-                len(bucket.indices) > 1
-                and sum(each.nbytes for each, _ in (*lasting.values(), found)) < _MAX_LASTING_BYTES
-            ):
-                lasting[key] = found
-        return found
+        if key in cache:
+            return cache[key]
+        flat = bucket.new_flat(self._context.comm_device)
+        views = unflatten(flat, bucket.parameters, flat.dtype)
+        if len(views) > 1 and flat.nbytes + sum(cached.nbytes for cached, _ in cache.values()) < _MAX_CACHED_BYTES:
+            cache[key] = flat, views
+        return flat, views
 
     def _scaled(self, flat: torch.Tensor) -> torch.Tensor:
         if isinstance(self._factor, torch.Tensor) or self._factor != 1:
@@ -149,68 +157,36 @@ class GradientReducer:
         bucket.wait()
         if bucket.views:
             compat.copy_all(bucket.grads, bucket.views)
-        self.results.update(zip(bucket.indices, bucket.grads))
-
-    # On a lazy device, writing to a view copies the whole bucket, and a gradient that is kept is the graph's output.
-
-    def _flatten_lazily(self, bucket: _Bucket) -> torch.Tensor:
-        flat = complex_to_real(compat.flatten_all(_dense_gradients(bucket.parameters))).view(-1)
-        _set_gradients(bucket.parameters, [None] * len(bucket.parameters))
-        return self._scaled(flat.to(torch.promote_types(flat.dtype, torch.float32), copy=True))
-
-    def _unflatten_lazily(self, bucket: _Bucket, flat: torch.Tensor) -> None:
-        first = bucket.parameters[0]
-        flat = restore_dtype(flat.view(-1, 2) if first.is_complex() else flat, first)
-        grads = [view.clone() for view in compat.unflatten_all(flat, bucket.parameters)]
-        self.results.update(zip(bucket.indices, grads))
-        if not self._takes_gradients:
-            _set_gradients(bucket.parameters, grads)
+        self.sums.update(zip(bucket.indices, bucket.grads))
 
     def give_up(self) -> None:
         """After a failed backward pass, give the gradients whose sums have not come back to their parameters."""
-        self._context.states.pop(LastingBuckets, None)  # Those sums may still be written.
+        self._context.states.pop(BucketCache, None)  # Those sums may still be written.
         for bucket in self._in_flight:
-            _set_gradients(bucket.parameters, bucket.grads)
+            for parameter, grad in zip(bucket.parameters, bucket.grads):
+                parameter.grad = grad
 
     def release_other_ranks(self) -> None:
         """After a failed backward pass, start the remaining sums, for which the other ranks may be waiting."""
         context = self._context
-        for bucket in () if self._is_small else self.waiting:
+        for bucket in () if self._is_inline else self.waiting:
             context.communicator.start_sum(_as_real(bucket.new_flat(context.comm_device).zero_()))
-
-
-def _dense_gradients(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
-    grads: list[Any] = [parameter.grad for parameter in parameters]
-    for position, grad in enumerate(grads):
-        if grad is None or grad.is_sparse:
-            parameter = parameters[position]
-            grads[position] = parameter.grad = torch.zeros_like(parameter) if grad is None else grad.to_dense()
-    return grads
-
-
-def _set_gradients(parameters: list[torch.Tensor], grads: Sequence[torch.Tensor | None]) -> None:
-    for parameter, grad in zip(parameters, grads):
-        parameter.grad = grad
 
 
 def _as_real(flat: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
 
 
-def _plan_buckets(context: RankContext, parameters: Mapping[int, torch.Tensor]) -> list[_Bucket]:
-    max_bytes = _MAX_CPU_BUCKET_BYTES if context.comm_device.type == "cpu" else MAX_BUCKET_BYTES
-    full = []
-    filling: dict[tuple[torch.dtype, bool], _Bucket] = collections.defaultdict(_Bucket)
-    for index, parameter in parameters.items():
-        num_bytes = parameter.nbytes
-        if 2 * num_bytes >= max_bytes:  # It is not worth copying.
-            full.append(_Bucket([index], [parameter], num_bytes))
-            continue
-        kind = (parameter.dtype, parameter.is_cpu)
-        bucket = filling[kind]
-        bucket.indices.append(index)
-        bucket.parameters.append(parameter)
-        bucket.num_bytes += num_bytes
-        if bucket.num_bytes >= max_bytes:
-            full.append(filling.pop(kind))
-    return [*full, *filling.values()]
+def sum_sparse(context: RankContext, name: str, parameter: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor:
+    """Sum a sparse gradient, by gathering the ranks' indices and values. `name` is the public call's."""
+    call = Call(f"{name}, for a sparse gradient")
+    sparse_dim = context.channel.all_reduce(call, 0 if grad is None else grad.sparse_dim(), max)
+    if grad is None:
+        indices = torch.empty(0, sparse_dim, dtype=torch.int64, device=parameter.device)
+        values = torch.empty(0, *parameter.shape[sparse_dim:], dtype=parameter.dtype, device=parameter.device)
+    else:
+        grad = grad.detach().coalesce()
+        indices, values = grad.indices().T, grad.values()  # Gathering joins along dimension 0.
+    (indices, values), _ = all_gather_tensors(context, call, [indices, values])
+    # Coalescing adds up the rows with the same index.
+    return torch.sparse_coo_tensor(indices.T, values, parameter.shape, check_invariants=False).coalesce()

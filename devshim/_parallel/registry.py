@@ -5,22 +5,25 @@ rank. A set of parameters travels as a mask: an integer with the bit of each ind
 """
 
 import contextlib
-import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from types import FrameType
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from .._runtime import RankContext
+from .._backends import ddp
 from .._utils import compat
 from .._utils.errors import DevshimError
-from .names import describe_parameter
+from .._utils.frames import is_user_file
+from .._utils.tensors import is_sharded
+from .graph import Graph
 
-# Takes the loss. The backward pass runs inside the context that it returns, which gives the whole parameters.
-AroundBackward = Callable[[torch.Tensor], contextlib.AbstractContextManager[list[nn.Parameter]]]
+Tensors = dict[int, torch.Tensor]  # By the index of a replicated parameter.
+# The backward pass runs inside the context that this returns, which gives a sharded model's whole parameters.
+AroundBackward = Callable[[Graph], contextlib.AbstractContextManager[list[nn.Parameter]]]
 
 
 def mask_of(indices: Iterable[int]) -> int:
@@ -56,10 +59,9 @@ class _Slot:
         self.name = name  # As messages show it.
         self.parameter_id = id(parameter)  # When it was last seen.
         self.watched_id: int | None = None  # That of the parameter that has the hook.
-        self.find: Callable[[], torch.Tensor | None] = _nothing
         self._module: Callable[[], nn.Module | None] = _nothing
         if module is None:
-            self.find = weakref.ref(parameter)
+            self.find: Callable[[], torch.Tensor | None] = weakref.ref(parameter)
         else:
             self._bind(module, key)
 
@@ -97,36 +99,30 @@ class ShardedModel(NamedTuple):
     around_backward: AroundBackward
 
 
-@dataclasses.dataclass
 class Registry:
     """One rank's replicated parameters and modules, and its sharded models."""
 
-    # The parameters whose `.grad` holds this rank's part only, after `backward(sync=False)`. They are kept alive until
-    # it is reduced, since each rank's garbage collector would free them at another time.
-    deferred: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
-    # The indices of the parameters that autograd has given a gradient since it was last reduced.
-    unreduced: set[int] = dataclasses.field(default_factory=set)
-    synchronized: set[int] = dataclasses.field(default_factory=set)  # Those of synchronised batch normalisations.
-    _renormalized: set[int] = dataclasses.field(default_factory=set)  # Those of embeddings with `max_norm`.
-    sharded: "weakref.WeakKeyDictionary[nn.Module, ShardedModel]" = dataclasses.field(
-        default_factory=weakref.WeakKeyDictionary
-    )
-    num_sharded: int = 0
-    # Every submodule of a replicated or sharded model, by a number that is the same on every rank.
-    _modules: "weakref.WeakValueDictionary[int, nn.Module]" = dataclasses.field(
-        default_factory=weakref.WeakValueDictionary
-    )
-    _num_modules: int = 0
-    _slots: dict[int, _Slot] = dataclasses.field(default_factory=dict)
-    _num_slots: int = 0
-    _index_by_id: dict[int, int] = dataclasses.field(default_factory=dict)  # A cache. An id may have been reused.
-    _unreplicated: "weakref.WeakValueDictionary[int, torch.Tensor]" = dataclasses.field(
-        default_factory=weakref.WeakValueDictionary
-    )
+    def __init__(self) -> None:
+        # The parameters whose `.grad` holds this rank's part only, after `backward(sync=False)`. They are kept alive
+        # until it is reduced, since each rank's garbage collector would free them at another time.
+        self.deferred: Tensors = {}
+        self.unreduced: set[int] = set()  # Those that autograd has given a gradient since it was last reduced.
+        self.synchronized: set[int] = set()  # Those of synchronised batch normalisations.
+        self._renormalized: set[int] = set()  # Those of embeddings with `max_norm`.
+        # By id, the leaves to which `backward` has given a gradient that nobody reduces.
+        self.unreplicated: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self.sharded: weakref.WeakKeyDictionary[nn.Module, ShardedModel] = weakref.WeakKeyDictionary()
+        self.num_sharded = 0
+        # Every submodule of a replicated or sharded model, by a number that is the same on every rank.
+        self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._num_modules = 0
+        self._slots: dict[int, _Slot] = {}
+        self._num_slots = 0
+        self._index_by_id: dict[int, int] = {}  # A cache. An id may have been reused.
 
     def add_module(self, model: nn.Module) -> None:
         self._refresh()
-        self.add_buffers_of(model)
+        self._add_buffers_of(model)
         for path, module in model.named_modules(prefix=type(model).__name__):
             for attribute, parameter in compat.own_parameters(module).items():
                 if parameter is not None:
@@ -134,7 +130,13 @@ class Registry:
                     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
                         self._renormalized.add(index)
 
-    def add_buffers_of(self, model: nn.Module) -> None:
+    def add_sharded(self, model: nn.Module, around_backward: AroundBackward) -> None:
+        """Add a model whose gradients FSDP2 averages. `around_backward` must not refer to the model."""
+        self.sharded[model] = ShardedModel(self.num_sharded, around_backward)
+        self.num_sharded += 1
+        self._add_buffers_of(model)
+
+    def _add_buffers_of(self, model: nn.Module) -> None:
         known_modules = set(map(id, self._modules.values()))
         for module in model.modules():
             if id(module) not in known_modules:
@@ -183,12 +185,10 @@ class Registry:
         """Return each tensor's index, or None if it isn't replicated."""
         tensors = list(tensors)
         indices = self._cached_indices(tensors)
-        if None in indices:
-            unknown = {id(t): t for t, i in zip(tensors, indices) if i is None and isinstance(t, nn.Parameter)}
-            if not all(key in self._unreplicated for key in unknown):
-                self._refresh()  # One may have taken another's place, as after `load_state_dict(assign=True)`.
-                indices = self._cached_indices(tensors)
-                self._unreplicated.update({key: each for key, each in unknown.items() if key not in self._index_by_id})
+        unknown = [tensor for tensor, index in zip(tensors, indices) if index is None] if None in indices else ()
+        if any(isinstance(each, nn.Parameter) and id(each) not in self.unreplicated for each in unknown):
+            self._refresh()  # One may have taken another's place, as after `load_state_dict(assign=True)`.
+            return self._cached_indices(tensors)
         return indices
 
     def _cached_indices(self, tensors: list[torch.Tensor]) -> list[int | None]:
@@ -214,7 +214,7 @@ class Registry:
     def name_of(self, index: int) -> str:
         return self._slots[index].name
 
-    def parameters(self) -> dict[int, torch.Tensor]:
+    def parameters(self) -> Tensors:
         """Return every replicated parameter that is still alive, by index."""
         self._refresh()
         found = {index: self.find(index) for index in self._index_by_id.values()}
@@ -229,9 +229,52 @@ def _note(indices: set[int], index: int, parameter: torch.Tensor) -> None:
         indices.add(index)
 
 
-def register_sharded(context: RankContext, model: nn.Module, around_backward: AroundBackward) -> None:
-    """Tell `backward` of a model whose gradients FSDP2 averages. `around_backward` must not refer to the model."""
-    registry = context.state(Registry)
-    registry.sharded[model] = ShardedModel(registry.num_sharded, around_backward)
-    registry.num_sharded += 1
-    registry.add_buffers_of(model)
+class Leaves:
+    """The tensors that one backward pass will give a gradient, by who reduces it."""
+
+    def __init__(self, graph: Graph, registry: Registry) -> None:
+        self.replicated: Tensors = {}  # devshim does.
+        self.dense: Tensors = {}  # Those of them that are sure to get a dense gradient.
+        self.local: list[torch.Tensor] = []  # Nobody does, as for an input that needs a gradient.
+        self._registry = registry
+        self._wrapped_ids = ddp.parameter_ids() | compat.fsdp2_parameter_ids()
+        unwrapped = [leaf for leaf in graph.leaves.values() if id(leaf) not in self._wrapped_ids]
+        may_hide_wrapped = graph.has_custom_functions and bool(self._wrapped_ids)
+        self.has_ddp_or_fsdp = len(unwrapped) < len(graph.leaves) or may_hide_wrapped  # They average some gradients.
+
+        for leaf, index in zip(unwrapped, registry.indices_of(unwrapped)):
+            if index is None and isinstance(leaf, nn.Parameter) and is_sharded(leaf):
+                self.has_ddp_or_fsdp = True
+            elif index is None:
+                self.local.append(leaf)
+            else:
+                self.replicated[index] = leaf
+                if id(leaf) not in graph.sparse_leaf_ids:
+                    self.dense[index] = leaf
+
+    def all_replicated(self) -> Tensors:
+        """Return every trainable parameter that devshim reduces, also those that the graph doesn't show."""
+        parameters = self._registry.parameters().items()
+        return {index: each for index, each in parameters if each.requires_grad and id(each) not in self._wrapped_ids}
+
+
+def describe_parameter(parameter: torch.Tensor) -> str:
+    """For a message, look for its name among the variables of the user's running functions. This is slow."""
+    shape = tuple(parameter.shape)
+    frame: FrameType | None = compat.caller_frame()
+    while frame is not None:
+        if is_user_file(frame.f_code.co_filename):
+            for variable, value in list(frame.f_locals.items()):
+                if name := _name_within(variable, value, parameter):
+                    return f"{name} (shape {shape})"
+        frame = frame.f_back
+    return f"a parameter of shape {shape}"
+
+
+def _name_within(variable: str, value: object, parameter: torch.Tensor) -> str | None:
+    if value is parameter:
+        return variable
+    if issubclass(type(value), nn.Module):  # `isinstance` would wake up lazy proxies.
+        module: nn.Module = value  # type: ignore[assignment]
+        return next((name for name, own in module.named_parameters(prefix=variable) if own is parameter), None)
+    return None

@@ -6,23 +6,28 @@ every reduction, and their weights at the 1st, 2nd, 4th, 8th, ... one.
 
 import collections
 import dataclasses
-import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
+from .._backends import ddp
 from .._ops.checksums import checksums
 from .._runtime import Call, RankContext, current_context
 from .._utils.errors import DevshimError
+from .._utils.tensors import is_sharded
 from .agreement import LearningRates
-from .names import describe_parameter
-from .registry import Registry
-from .torch_wrappers import ddp_parameter_ids
+from .registry import Registry, describe_parameter
 
 REPLACED_BY_SHARD = "devshim_replaced_by_shard"  # An attribute of a parameter that its model no longer holds.
+_NEVER_REPLICATED = (
+    "never went through devshim.replicate(). So backward() didn't reduce its gradient, and the ranks would drift "
+    "apart. Pass it or its module to replicate(), or its DDP wrapper if it has one. If it is meant to differ between "
+    "ranks, get its gradient from torch.autograd.grad, and keep it out of backward() with inputs=."
+)
 
 
 @dataclasses.dataclass
@@ -41,8 +46,7 @@ class Replicas:
         self._last_check = 0
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, _OptimizerRecord] = weakref.WeakKeyDictionary()
         self._num_optimizers: collections.Counter[str] = collections.Counter()
-        # By id, the leaves that `backward` has given a gradient that nobody reduces.
-        self._unreplicated: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._maybe_updated_by_hand = WeakIdKeyDictionary()  # Parameters, each with its checksum at the last check.
 
     def is_next_a_check(self) -> bool:
         return (self.num_reductions + 1).bit_count() == 1
@@ -55,9 +59,14 @@ class Replicas:
                 rates_by_key[record.key] = tuple(map(float, rates))
         return rates_by_key
 
-    def note_unreplicated(self, leaves: Iterable[torch.Tensor]) -> None:
+    def watch_for_updates_by_hand(self, leaves: Iterable[torch.Tensor]) -> None:
+        """Take the leaves of a backward pass that has nothing to reduce. No optimizer may ever show that they train.
+
+        Beside a replicated model, such a parameter may be a teacher's. A plain tensor may hold this rank's samples.
+        """
         for leaf in leaves:
-            self._unreplicated[id(leaf)] = leaf
+            if isinstance(leaf, torch.nn.Parameter) and leaf.layout is torch.strided:
+                self._maybe_updated_by_hand.setdefault(leaf, None)
 
     def note_reduction(self, context: RankContext, name: str, parameters: Mapping[int, torch.Tensor]) -> None:
         """All ranks call this together. A parameter that never went through `replicate` has a negative index."""
@@ -69,6 +78,7 @@ class Replicas:
             since_last = {i: registry.find(i) for i, at in self._reduced_at.items() if at > self._last_check}
             self._last_check = self._clock
             self._compare_weights(context, name, since_last | dict(parameters))
+            self._compare_updates_by_hand(context, name)
 
     def _note_reduced(self, indices: Iterable[int]) -> None:
         self._clock += 1
@@ -77,6 +87,7 @@ class Replicas:
     def forget_earlier_models(self) -> None:
         self.num_reductions = 0
         self._last_check = self._clock
+        self._maybe_updated_by_hand.clear()
         self._optimizers.clear()  # Those that are still in use come back at their next step.
 
     def _compare_weights(self, context: RankContext, name: str, parameters: Mapping[int, Any]) -> None:
@@ -98,6 +109,22 @@ class Replicas:
             )
         raise DevshimError(f"The replicas have drifted apart: the ranks differ in {subject}{_more(indices)}. {cause}")
 
+    def _compare_updates_by_hand(self, context: RankContext, name: str) -> None:
+        known = self._maybe_updated_by_hand
+        parameters = list(known)
+        changed = {}
+        for parameter, checksum in zip(parameters, checksums(context, parameters)):
+            if known[parameter] not in (None, checksum):
+                changed[checksum] = parameter
+            known[parameter] = checksum
+        # These have no index, and one rank may still hold an old model. Two ranks differ if each has a value that
+        # the other lacks.
+        first, *others = context.channel.all_gather(Call(f"{name}, to compare the replicas"), set(changed))
+        if any(first - other and other - first for other in others):
+            parameter = next(iter(changed.values()), None)
+            subject = "a parameter" if parameter is None else describe_parameter(parameter)
+            raise DevshimError(f"The ranks have updated {subject}, which {_NEVER_REPLICATED}")
+
     def before_step(self, context: RankContext, optimizer: Optimizer) -> None:
         registry, name = context.state(Registry), type(optimizer).__name__
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -107,18 +134,17 @@ class Replicas:
                 "nothing. Create the optimizer after shard()."
             )
         with_gradient = [parameter for parameter in parameters if parameter.grad is not None]
+        wrapped_ids = ddp.parameter_ids()
+        unwrapped = [parameter for parameter in with_gradient if id(parameter) not in wrapped_ids]
         stepped = {}
-        for parameter, index in zip(with_gradient, registry.indices_of(with_gradient)):
+        for parameter, index in zip(unwrapped, registry.indices_of(unwrapped)):
             if index is not None:
                 stepped[index] = parameter
-            elif id(parameter) in self._unreplicated:
+            elif id(parameter) in registry.unreplicated:
                 raise DevshimError(
-                    f"{name} is about to step {describe_parameter(parameter)}, which never went through "
-                    "devshim.replicate(). So backward() didn't reduce its gradient, and the ranks would drift apart. "
-                    "Pass it or its module to replicate(). If it is meant to differ between ranks, get its gradient "
-                    "from torch.autograd.grad, and keep it out of backward() with inputs=."
+                    f"{name} is about to step {describe_parameter(parameter)}, which {_NEVER_REPLICATED}"
                 )
-        if stepped or (with_gradient and hasattr(with_gradient[0], "full_tensor")):
+        if stepped or len(unwrapped) < len(with_gradient) or (unwrapped and is_sharded(unwrapped[0])):
             record = self._optimizers.get(optimizer) or self._add_optimizer(optimizer, parameters)
             self._check_gradients(context, name, stepped, record.last_step)
             record.last_step = self._clock
@@ -137,9 +163,7 @@ class Replicas:
                 "has put off reducing. Leave out sync=False in the last backward() before a step."
             )
         reduced_at, unreduced = self._reduced_at, registry.unreduced
-        doubtful = [index for index in stepped if index in unreduced or reduced_at.get(index, 0) <= last_step]
-        wrapped_ids = ddp_parameter_ids() if doubtful else set()
-        if any(id(stepped[index]) not in wrapped_ids for index in doubtful):
+        if any(index in unreduced or reduced_at.get(index, 0) <= last_step for index in stepped):
             with context.channel.lock:
                 compare_gradients(context, f"{name}.step()", stepped)
             self._note_reduced(stepped)
@@ -180,13 +204,7 @@ def _more(indices: list[int]) -> str:
     return f" and {len(indices) - 1} more" if len(indices) > 1 else ""
 
 
-@functools.cache
-def watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-
-
-def _before_step(optimizer: Optimizer, *_: object) -> None:
-    if not torch.compiler.is_compiling():
-        context = current_context()
-        if context.world_size > 1:
-            context.state(Replicas).before_step(context, optimizer)
+def check_before_step(optimizer: Optimizer) -> None:
+    context = current_context()
+    if context.world_size > 1:
+        context.state(Replicas).before_step(context, optimizer)

@@ -5,18 +5,20 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from .._backends import ddp
 from .._loss import LossHistory
 from .._ops import staging
 from .._ops.broadcast import broadcast_value
-from .._ops.buckets import plan_buckets
+from .._ops.buckets import MAX_BUCKET_BYTES, plan_buckets
 from .._ops.to_device import choose_target, to_device
 from .._runtime import Call, RankContext, collective, current_context
 from .._runtime.current_batch import current_batches
+from .._utils.step_hooks import call_before_steps
 from .._utils.tensors import overwrite
 from .batch_norm import set_synchronized
-from .reducer import LastingBuckets
+from .reducer import BucketCache
 from .registry import Registry
-from .replicas import Replicas, watch_optimizers
+from .replicas import Replicas, check_before_step
 
 Replicable = TypeVar("Replicable", bound=nn.Module | torch.Tensor | list[Any] | tuple[Any, ...])
 
@@ -89,7 +91,7 @@ def _copy_from_rank_0(context: RankContext, model: nn.Module, sync_batchnorm: bo
     to_device(model)
     tensors = [*model.parameters(), *model.buffers()]
     # One bucket at a time, so that no rank ever holds a second copy of the model.
-    for indices in plan_buckets(tensors):
+    for indices in plan_buckets(tensors, MAX_BUCKET_BYTES):
         received = broadcast_value(context, Call("replicate()"), [tensors[index].data for index in indices], src=0)
         if context.rank != 0:
             for index, value in zip(indices, received):
@@ -102,6 +104,8 @@ def _register(context: RankContext, module: nn.Module, is_loose: bool) -> None:
         registry.add_parameters(module.parameters())
     else:
         registry.add_module(module)
+    for submodule in module.modules():
+        ddp.note_if_wrapper(submodule)
     note_new_model(context)
 
 
@@ -109,6 +113,6 @@ def note_new_model(context: RankContext) -> None:
     """Its first steps get the checks that the first model's did."""
     context.state(Replicas).forget_earlier_models()
     current_batches(context).forget_mixing()
-    for outdated in (LossHistory, LastingBuckets):
+    for outdated in (LossHistory, BucketCache):
         context.states.pop(outdated, None)
-    watch_optimizers()
+    call_before_steps(check_before_step)

@@ -17,12 +17,11 @@ from .._ops.to_device import to_device
 from .._runtime import Call, RankContext, collective, current_context
 from .._utils import compat
 from .batch_norm import set_synchronized
-from .registry import Registry, register_sharded
+from .registry import Registry
 from .replicate import note_new_model, replicate
 from .shard_blocks import Blocks, find_blocks
-from .shard_guards import ShardedModelGuard, refuse_export_of_parts, retire
+from .shard_guards import ShardedModelGuard, patch_sharded_tensors, refuse_export_of_parts, retire
 from .shard_meta import MetaInitializer, UnfilledGuard, find_reset_method
-from .shard_tensors import patch_sharded_tensors
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -80,7 +79,7 @@ def shard(model: Module, *, blocks: Blocks = None, sync_batchnorm: bool = True) 
 
 def _register(context: RankContext, model: nn.Module, blocks: dict[str, nn.Module], sync_batchnorm: bool) -> None:
     patch_sharded_tensors()
-    register_sharded(context, model, ShardedModelGuard(context, {"": model, **blocks}).around_backward)
+    context.state(Registry).add_sharded(model, ShardedModelGuard(context, {"": model, **blocks}).around_backward)
     refuse_export_of_parts(model)
     note_new_model(context)
     set_synchronized(context, model, sync_batchnorm)

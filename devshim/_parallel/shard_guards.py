@@ -1,8 +1,10 @@
-"""Keeps the ranks of an FSDP2 model in the same collectives.
+"""Keeps the ranks of an FSDP2 model in the same collectives, and refuses what FSDP2 can't do.
 
 FSDP2 all-gathers a block when it runs, and reduce-scatters the gradients that this rank has for it. It checks nothing,
 so ranks that run different blocks would hang, or mix up two blocks of one size. So the ranks agree on each block
 before it runs, and on what the backward pass will reach before that starts.
+
+The patches at the end of this file mend what a sharded model or tensor would get wrong without a word.
 """
 
 import contextlib
@@ -18,6 +20,7 @@ from .._runtime import Call, RankContext, current_context
 from .._runtime.current_batch import current_batches
 from .._utils import compat, pytree
 from .._utils.errors import EXPORT_CURE, DevshimError, MismatchError
+from .graph import Graph
 from .replicas import REPLACED_BY_SHARD
 
 _SAME_BLOCKS_HINT = (
@@ -78,10 +81,13 @@ class ShardedModelGuard:
                 leaf.register_hook(_refuse_create_graph)
 
     @contextlib.contextmanager
-    def around_backward(self, loss: torch.Tensor) -> Iterator[list[nn.Parameter]]:
-        """Prepare the backward pass of `loss`, which runs in the block. All ranks must enter it."""
+    def around_backward(self, graph: Graph) -> Iterator[list[nn.Parameter]]:
+        """Prepare the backward pass through `graph`, which runs in the block. All ranks must enter it."""
         parameters = [p for index in sorted(self._whole_parameters) for p in self._whole_parameters[index]]
-        block_indices, leaf_ids = self._walk_graph(loss)
+        for leaf in graph.leaves.values():
+            _refuse_use_outside_forward(leaf)
+        leaf_ids = set(map(id, graph.leaves.values()))
+        block_indices = {index for node in graph.nodes for index in node.metadata.get(self._metadata_key, ())}
         details = tuple(f"the loss depends on {self._names[index]}" for index in sorted(block_indices))
         is_used_here = [id(parameter) in leaf_ids for parameter in parameters]
         try:
@@ -100,26 +106,6 @@ class ShardedModelGuard:
             yield parameters
         finally:
             self._is_in_devshim_backward = False
-
-    def _walk_graph(self, loss: torch.Tensor) -> tuple[set[int], set[int]]:
-        """Return the blocks whose outputs the loss depends on, and the ids of the leaves that will get a gradient."""
-        block_indices: set[int] = set()
-        leaf_ids: set[int] = set()
-        pending: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
-        seen = set(pending)
-        while pending:
-            node = pending.pop()
-            edges = node.next_functions
-            if not edges and (leaf := getattr(node, "variable", None)) is not None:
-                _refuse_use_outside_forward(leaf)
-                leaf_ids.add(id(leaf))
-            elif indices := node.metadata.get(self._metadata_key):
-                block_indices |= indices
-            for next_node, _ in edges:
-                if next_node is not None and next_node not in seen:
-                    seen.add(next_node)
-                    pending.append(next_node)
-        return block_indices, leaf_ids
 
 
 def _block_hook(method: Callable[..., None], index: int) -> Callable[..., None]:
@@ -171,3 +157,49 @@ def retire(parameters: list[nn.Parameter]) -> None:
         parameter.grad = None
         compat.replace_data(parameter, torch.empty_like(parameter, device="meta"))
         setattr(parameter, REPLACED_BY_SHARD, True)
+
+
+@functools.cache
+def patch_sharded_tensors() -> None:
+    """Make `.item()` and the like read a whole value, and refuse to assign to a parameter's `.data`.
+
+    A reduction of a DTensor, such as `parameter.grad.norm()`, holds only this rank's term until something needs the
+    rest, and torch's `.item()` returns that term.
+    """
+    from torch.distributed.tensor import DTensor  # It is slow to import.
+
+    for name in ("item", "__float__", "__int__", "__bool__", "__format__"):
+        setattr(DTensor, name, _on_whole_value(getattr(torch.Tensor, name)))
+    DTensor.data = property(torch.Tensor.data.__get__, _assign_data)  # type: ignore[assignment,attr-defined]
+
+
+def _assign_data(tensor: Any, value: Any) -> None:
+    # `parameter.data *= 0.5` assigns what it has changed in place.
+    is_same = hasattr(value, "to_local") and compat.storage_id(value.to_local()) == compat.storage_id(tensor.to_local())
+    if isinstance(tensor, torch.nn.Parameter) and not is_same:
+        raise DevshimError(
+            "Assigning to the .data of a sharded parameter would change nothing. Write into it, with "
+            "parameter.data.copy_(value)."
+        )
+    torch.Tensor.data.__set__(tensor, value)  # type: ignore[attr-defined]
+
+
+def _on_whole_value(read: Callable[..., Any]) -> Callable[..., Any]:
+    def read_whole_value(tensor: Any, *args: Any) -> Any:
+        if tensor.numel() != 1:
+            return read(tensor, *args)
+        if not all(placement.is_replicate() for placement in tensor.placements):
+            _agree_on_reading()
+        return read(tensor.detach().full_tensor(), *args)
+
+    return read_whole_value
+
+
+def _agree_on_reading() -> None:
+    try:
+        current_context().outside_solo.channel.barrier(Call("reading a number from a sharded tensor"))
+    except MismatchError as error:
+        raise MismatchError(
+            f"{error}\nEach rank has only a part of this number. Call .item() on every rank, and then use the result "
+            "where you need it."
+        ) from None

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import torch
 
 from .._ops import staging
-from .._ops.all_reduce import in_own_row, sum_flat_tensors
-from .._ops.scaling import Factor
-from .._ops.weights import Weight, check_weight, divide_by_total
+from .._ops.all_reduce import in_own_row, sum_agreed
+from .._ops.weights import Factor, Weight, check_weight, divide_by_total
 from .._runtime import RankContext
 from .._runtime.control.messages import FOR_BATCH
 from .._runtime.current_batch import BatchInfo, current_batches
@@ -67,7 +66,7 @@ def contribution_of(context: RankContext, op: str, weight: Factor, agreement: Ag
         share = float(weight) if op == "sum" else _ratio(float(weight), agreement.total_weight)
         return Contribution(share, bool(weight), context.rank == (agreement.contributors or [0])[0])
     own = _as_flat(context, weight, 1)
-    (weights,) = sum_flat_tensors(context, [in_own_row(context, own)], in_graph=agreement.are_shares_equal)
+    (weights,) = sum_agreed(context, [in_own_row(context, own)], in_graph=agreement.are_shares_equal)
     share_tensor = divide_by_total(own[0].clone(), weights.sum(), zero_if_no_weight=True)
     first = (weights != 0).float().argmax(0, keepdim=True)
     return Contribution(share_tensor, own[0] != 0, in_own_row(context, own.new_ones(1)).gather(0, first)[0] != 0)
@@ -80,7 +79,7 @@ def shares_of_totals(context: RankContext, parts: Sequence[Factor], agreement: A
     shares = [part if each.value is None else _ratio(float(part), each.value) for part, each in zip(parts, totals)]
     if unknown := [index for index, total in enumerate(totals) if total.value is None]:
         own = torch.cat([_as_flat(context, parts[index], totals[index].size) for index in unknown])
-        (summed,) = sum_flat_tensors(context, [own.clone()], in_graph=agreement.are_shares_equal)
+        (summed,) = sum_agreed(context, [own.clone()], in_graph=agreement.are_shares_equal)
         ratios = divide_by_total(own, summed, zero_if_no_weight=True)
         for index, ratio in zip(unknown, ratios.split([totals[index].size for index in unknown])):
             part = parts[index]

@@ -153,11 +153,6 @@ def flatten_all(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return flat
 
 
-def unflatten_all(flat: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Undo `flatten_all`. The results are views."""
-    return list(torch._utils._unflatten_dense_tensors(flat, like))
-
-
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
     """Return a view of a sparse tensor's values. The public `values()` refuses one that isn't coalesced."""
     return tensor._values()

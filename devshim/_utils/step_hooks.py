@@ -1,9 +1,11 @@
-"""A hook on the step of every optimizer, which is there only while it is needed."""
+"""Hooks on the step of every optimizer, which are there only while they are needed."""
 
 import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 
@@ -31,3 +33,25 @@ class GlobalStepHook:
             if handle is not None and not (is_in_step and next(reversed(handle.hooks_dict_ref() or ())) != handle.id):
                 handle.remove()
                 self._handle = None
+
+
+def call_before_steps(listener: Callable[[Optimizer], None]) -> None:
+    """Call `listener` before each step that isn't being compiled. One hook serves all listeners."""
+    _listeners[listener] = None
+    _BEFORE_STEP.install()
+
+
+def stop_calling_before_steps(listener: Callable[[Optimizer], None], *, is_in_step: bool) -> None:
+    _listeners.pop(listener, None)
+    if not _listeners:
+        _BEFORE_STEP.remove(is_in_step=is_in_step)
+
+
+def _call_listeners(optimizer: Optimizer, *_: object) -> None:
+    if not torch.compiler.is_compiling():
+        for listener in list(_listeners):
+            listener(optimizer)
+
+
+_listeners: dict[Callable[[Optimizer], None], None] = {}
+_BEFORE_STEP = GlobalStepHook(register_optimizer_step_pre_hook, _call_listeners)

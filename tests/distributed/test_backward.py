@@ -19,7 +19,7 @@ import devshim
 from devshim._runtime import current_context
 
 from support.one_device import Plain, assert_equals_one_device, gradients, in_both_sizes
-from support.worlds import on
+from support.worlds import free_port, on, python, script
 
 several = on("cpu3 xla2 cuda3")
 eager = on("cpu3 cuda3")
@@ -377,15 +377,40 @@ def test_a_rank_whose_loss_is_a_constant(ranks, width):
 
 
 @in_both_sizes("cpu3 cuda3")
-def test_a_ddp_model_is_not_reduced_twice(ranks, width):
+@pytest.mark.parametrize("is_replicated", [True, False])
+def test_a_ddp_model_is_not_reduced_twice(ranks, width, is_replicated):
     def case(api):
-        model, head = api.replicate(network(width)), api.replicate(nn.Linear(3, 3))
+        head = api.replicate(nn.Linear(3, 3))
+        model = api.replicate(network(width)) if is_replicated else network(width).to(head.weight.device)
         wrapper = model if api is Plain else nn.parallel.DistributedDataParallel(model)
         x, y = api.share(batch())
         api.backward(F.cross_entropy(head(wrapper(x.requires_grad_())), y))
         return [api.gather(x.grad), *gradients(model, head)]
 
     assert_equals_one_device(ranks, case)
+
+
+def test_a_ddp_wrapper_that_is_older_than_devshims_first_call_is_refused_until_it_is_replicated(tmp_path):
+    text = f"""
+        import pytest, torch, torch.distributed as dist, devshim
+
+        def main(rank):
+            dist.init_process_group("gloo", "tcp://127.0.0.1:{free_port()}", rank=rank, world_size=2)
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+            x = devshim.split(torch.tensor([[1.0], [2.0], [6.0]]))
+            devshim.backward(model(x).mean())
+            with pytest.raises(devshim.DevshimError, match="DDP wrapper"):
+                torch.optim.SGD(model.parameters()).step()
+            devshim.replicate(model).zero_grad()
+            devshim.backward(model(x).mean())
+            torch.optim.SGD(model.parameters()).step()
+            assert model.module.weight.grad.item() == pytest.approx(3)
+
+        torch.optim.SGD([torch.ones(1)])  # Its slow imports happen once.
+        torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+    """
+    result = python(script(tmp_path, text), env={"GLOO_SOCKET_IFNAME": "lo", "DEVSHIM_BACKEND": "cpu"})
+    assert result.returncode == 0, result.stderr
 
 
 @on("cpu3")

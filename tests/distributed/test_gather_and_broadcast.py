@@ -1,14 +1,12 @@
 import threading
 
 import numpy as np
-import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import devshim
 
-from support.recorded import recorded_warnings
 from support.values import DTYPES, as_array, as_tensor, examples_for, shapes, tensors
 from support.worlds import on, pairs
 
@@ -114,14 +112,15 @@ def test_samples_keep_their_gradients_and_a_rank_may_have_none(ranks):
 
 
 @on("cpu2")
-@pytest.mark.parametrize(("per_sample", "count"), [(None, 1), (False, 0), (True, 0)])
-def test_a_list_of_mappings_gets_a_warning(ranks, per_sample, count):
-    def work(_):
-        with recorded_warnings() as messages:
-            devshim.gather([{"boxes": torch.ones(1, 4)}] * 2, per_sample=per_sample)
-        return sum("per_sample=True" in message for message in messages)
+def test_a_list_of_mappings_that_may_be_samples_needs_per_sample(ranks):
+    def shapes_of(rank, keys, per_sample):
+        gathered = devshim.gather([{key: torch.ones(1, 4)} for key in keys], per_sample=per_sample)
+        return [len(rows) for entry in gathered for rows in entry.values()]
 
-    assert ranks.run(work) == [count, 0]
+    assert "per_sample=True" in ranks.errors(TypeError, shapes_of, ["boxes", "boxes"], None)
+    assert ranks.run(shapes_of, ["boxes", "boxes"], True) == [[1, 1, 1, 1]] * 2
+    assert ranks.run(shapes_of, ["boxes", "boxes"], False) == [[2, 2]] * 2
+    assert ranks.run(shapes_of, ["outputs", "targets"], None) == [[2, 2]] * 2
 
 
 @pairs

@@ -55,6 +55,20 @@ def moved_and_reduced_by_hand():
     train(net, steps=8, backward=lambda loss: (loss.backward(), devshim.reduce_gradients(net)))
 
 
+def descend_by_hand(parameters, loss_of, steps=2):
+    for _ in range(steps):
+        devshim.backward(loss_of())
+        for parameter in parameters:
+            parameter.data.sub_(1e-3 * parameter.grad)
+            parameter.grad = None
+
+
+def updated_by_hand_but_not_replicated():
+    devshim.replicate(nn.Identity())  # This world has trained before, and a new model brings the next check nearer.
+    net = devshim.to_device(nn.Linear(2, 1))
+    descend_by_hand(list(net.parameters()), lambda: net(own_data(2, 2)).square().mean())
+
+
 def loose_temperature():
     temperature = nn.Parameter(devshim.to_device(torch.ones(())))
     train(devshim.replicate(nn.Linear(2, 1)), [temperature])
@@ -160,6 +174,7 @@ def gathered_loss_with_sum():
         (initialised_after_replicate, ["Linear.bias", "initialised or loaded after replicate()"]),
         (moved_but_not_replicated, ["model.", "never went through devshim.replicate()"]),
         (moved_and_reduced_by_hand, ["net.", "never went through devshim.replicate()"]),
+        (updated_by_hand_but_not_replicated, ["The ranks have updated", "never went through devshim.replicate()"]),
         (loose_temperature, ["temperature", "never went through devshim.replicate()"]),
         (scheduler_on_one_ranks_metric, ["SGD's learning rate is 0.001 on rank 0 and 0.0005 on rank 1"]),
         (learning_rates_beside_a_teacher, ["SGD's learning rate is 0.001 on rank 0 and 0.002 on rank 1"]),
@@ -231,6 +246,26 @@ def test_correct_programs_hear_nothing(ranks):
         return messages
 
     assert ranks.run(work) == [[], []]
+
+
+@on("cpu2")
+def test_what_is_rightly_updated_by_hand_is_not_refused(ranks):
+    def work(rank):
+        student, teacher = devshim.replicate(nn.Linear(2, 1)), nn.Linear(2, 1)
+        noise = torch.zeros(2, 2, requires_grad=True)  # Each rank's is for its own samples.
+        descend_by_hand([noise], lambda: teacher(own_data(2, 2) + noise).square().mean(), steps=4)
+
+        devshim.replicate(student)
+        for _ in range(4):
+            descend_by_hand([student.weight], lambda: F.mse_loss(student(own_data(2, 2)), teacher(own_data(2, 2))), 1)
+            teacher.weight.data.lerp_(student.weight.data, 0.1)
+
+    ranks.run(work)
+
+
+def test_a_program_that_never_calls_replicate_is_refused_at_its_first_step():
+    with pytest.raises(devshim.DevshimError, match=r"SGD is about to step.*never went through devshim\.replicate"):
+        World("cpu", 2).spawn(lambda _: train(nn.Linear(2, 1), steps=1))
 
 
 def test_one_rank_refuses_nothing():
