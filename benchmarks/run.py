@@ -11,6 +11,7 @@ import large_models
 import launches
 import loaders
 import migration
+import peers
 import sharding
 import steps
 
@@ -24,6 +25,7 @@ BENCHMARKS = [
     *(checkpoints.background_saves, checkpoints.sharded_files),
     migration.migration,
     *(sharding.sharded_memory, sharding.sharded_memory_xla, sharding.sharded_step, sharding.sharded_step_xla),
+    peers.peers,  # It prints a table of its own, so it comes last.
 ]
 
 if __name__ == "__main__":
@@ -36,6 +38,7 @@ if __name__ == "__main__":
     if unknown := set(names) - set(by_name):
         parser.error(f"unknown benchmarks: {', '.join(unknown)}")
     os.environ.update(DEVSHIM_BACKEND="cpu", PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
-    print("| work | baseline | at most | median ratio (quartiles) |\n|---|---|---|---|")
+    if names != ["peers"]:
+        print("| work | baseline | at most | median ratio (quartiles) |\n|---|---|---|---|")
     for name in names:
         by_name[name]()
