@@ -40,18 +40,21 @@ def written(value):
     return repr(float(f"{value:.3g}") + 0.0 if isinstance(value, float) else value)
 
 
+def needs_special_input(row):
+    return any(not x.numel() or not x.isfinite().all() for x in inputs(row))
+
+
 def markdown():
     def code(text):
         return f"`{text}`".replace("|", "\\|")
 
-    lines = ["| Difference | Smallest case | On `cpu` | On the backend | Workaround |", "|---|---|---|---|---|"]
+    lines = ["| difference | example | workaround |", "|---|---|---|"]
     for row in known_differences.table():
-        given = ", ".join(code(f"{name} = {source}") for name, source in row.inputs.items())
-        case = f"{f'Gradient of `{row.aspect}` in ' * row.in_gradient}{code(row.call)} with {given}"
-        what = f"**{row.name}** (`{row.backend}`{', `check()` warns' * bool(row.warn_for)}). {row.summary}"
-        cure = code(row.workaround) if row.workaround else "None"
-        lines.append(f"| {what} | {case} | {code(row.on_cpu)} | {code(row.on_backend)} | {cure} |")
-    return "\n".join(lines)
+        if not needs_special_input(row):
+            cure = code(row.workaround) if row.workaround else "none"
+            lines.append(f"| **{row.name}.** {row.summary} | {code(row.call)} | {cure} |")
+    names = ", ".join(row.name for row in known_differences.table() if needs_special_input(row))
+    return "\n".join([*lines, "", f"Others need NaN, infinity or an empty tensor: {names}."])
 
 
 if __name__ == "__main__":

@@ -68,5 +68,5 @@ def test_rows_exclude_known_kinds_of_input_from_known_kernels():
 
 
 def test_the_docs_show_the_table():
-    page = (Path(__file__).parents[3] / "docs" / "parity.md").read_text(encoding="utf-8")
-    assert markdown() in page, "Paste the output of: python tests/parity/difference_rows.py"
+    page = (Path(__file__).parents[3] / "docs" / "support.md").read_text(encoding="utf-8")
+    assert markdown() in page, "Paste the output of: python -m tests.tools.parity.difference_rows"

@@ -14,7 +14,7 @@ import torch
 from support.worlds import on
 
 GUIDE = (Path(__file__).parents[3] / "docs" / "library-authors.md").read_text(encoding="utf-8")
-TRAINER, DEVICES, USER, BEFORE, STEP_1, TESTS, STEP_3 = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
+TRAINER, DEVICES, USER, TESTS = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
 NO_SHRINKING = """
 from hypothesis import settings
 settings.register_profile("quick", phases=["generate"])
@@ -65,23 +65,22 @@ def test_on_several_ranks_they_are_the_same_up_to_rounding(ranks):
     torch.testing.assert_close(ranks.run(run_users_script, TRAINER, 0.0), [expected] * ranks.size, rtol=0, atol=1e-4)
 
 
-def run_its_tests(folder, *library):
-    (folder / "scorer.py").write_text("\n".join(library))
-    (folder / "test_scorer.py").write_text(TESTS)
+def run_its_tests(folder, tests):
+    (folder / "test_model.py").write_text(tests)
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
     environment = os.environ | {"DEVSHIM_BACKEND": "xla", "PYTEST_ADDOPTS": ""}
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True).stdout
 
 
 @pytest.mark.xla
-def test_the_first_port_fails_as_the_guide_says(tmp_path):
+def test_a_faulty_model_fails_as_the_guide_says(tmp_path):
     (tmp_path / "conftest.py").write_text(NO_SHRINKING)
-    output = run_its_tests(tmp_path, BEFORE, STEP_1)
+    output = run_its_tests(tmp_path, TESTS.replace("nn.Tanh", "nn.ELU").replace("-length % 8", "0"))
     assert "2 failed" in output
     (quoted,) = re.findall(r"```text\n(.*?)```", GUIDE, re.DOTALL)
     assert [line for line in quoted.splitlines() if line not in output] == []
 
 
 @pytest.mark.xla
-def test_the_finished_port_passes(tmp_path):
-    assert re.search(r"^\d+ passed", run_its_tests(tmp_path, BEFORE, STEP_1, STEP_3), re.MULTILINE)
+def test_the_guides_tests_pass(tmp_path):
+    assert re.search(r"^\d+ passed", run_its_tests(tmp_path, TESTS), re.MULTILINE)
