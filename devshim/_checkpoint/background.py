@@ -1,8 +1,5 @@
 """The thread behind `save(wait=False)`. It only writes a file, and never communicates with other ranks."""
 
-import contextlib
-import gc
-import io
 import os
 import sys
 import threading
@@ -10,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .._runtime import RankContext
+from .._runtime.exiting import exit_at_once
 from .._runtime.hooks import BackgroundWork
 from .._utils import compat
 from .._utils.errors import CheckpointError
@@ -69,14 +67,4 @@ class BackgroundWriter:
             return  # Ctrl-C ends a script at once.
         if error := self.finish():
             print(f"devshim.CheckpointError: {error}", file=sys.stderr)
-            _exit_with_failure()
-
-
-def _exit_with_failure() -> None:
-    """Only `os._exit` can still change the exit code, so this first does the clean-up that it would skip."""
-    compat.run_exit_handlers()
-    for file in gc.get_objects():
-        if issubclass(type(file), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
-            with contextlib.suppress(OSError, ValueError):  # It may be closed.
-                file.flush()
-    os._exit(1)
+            exit_at_once(1)  # Nothing else can still change the exit code.

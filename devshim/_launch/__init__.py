@@ -6,8 +6,9 @@ caller (supervisor.py)
       worker (worker.py)          runs one rank, or several replica threads
         DataLoader workers
 
-`devshim run` is a `spawn` of `run_script`. While the ranks run, they reach the caller through requests.py, for their
-log records (logs.py), for `breakpoint()` (debugger.py) and to have stop signals passed on (signal_relay.py).
+The function and its arguments reach the ranks as a job (job.py), and `devshim run` is a `spawn` of `run_script`. The
+ranks send all else through requests.py: their results and exceptions (failure.py), their log records (logs.py), the
+prompts of `breakpoint()` (debugger.py), and the news that they watch for stop signals (signal_relay.py).
 """
 
 from .script import Script, ScriptExit, run_script

@@ -111,9 +111,7 @@ class Failure(NamedTuple):
 
 def _early_exit_error(rank: int, system_exit: SystemExit) -> RankError:
     code = system_exit.code
-    exit_code = code if isinstance(code, int) else 1
-    if code is None:
-        exit_code = 0
+    exit_code = code if isinstance(code, int) else int(code is not None)
     return RankError(
         f"Rank {rank} exited early, with sys.exit({code!r}) (exit code {exit_code}). "
         "Return from the function, or raise an exception."

@@ -28,7 +28,6 @@ from . import reaper
 _READ_ON_IMPORT = re.compile(r"(OMP|MKL|KMP|OPENBLAS|ATEN|TORCH|PYTORCH|LD|CUDA|XLA|PJRT|TPU|LIBTPU)_|PYTHON")
 # No BLAS threads, CUDA context or compile workers (torch 2.8 starts them on import) may exist before a fork.
 _FORK_SAFE_VARIABLES = {"OPENBLAS_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1", "TORCH_WARM_POOL": "0"}
-_MAX_DESCRIPTORS_IN_A_MESSAGE = 253
 
 _servers: dict[tuple[str, ...], "_ForkServer"] = {}  # By the modules that each has preloaded.
 _lock = threading.Lock()
@@ -50,7 +49,7 @@ def start_reaper(plan: LaunchPlan, extra_imports: Sequence[str], descriptors: re
             _servers[plan.preload] = _ForkServer(plan, import_variables)
         server = _servers.pop(plan.preload)  # If this is interrupted, the next launch must not get the answer.
         try:
-            socket.send_fds(server.socket, [json.dumps(extra_imports).encode()], descriptors.to_list())
+            socket.send_fds(server.socket, [json.dumps(extra_imports).encode()], descriptors)
             server.socket.recv(1)  # macOS can lose a descriptor that its sender closes while it is in transit.
         except BaseException:
             server.close()
@@ -128,7 +127,7 @@ def serve(descriptor: int, preload: Sequence[str]) -> None:
     _set_signal_on_close(caller, False)  # A request would raise the signal too.
     caller.send(b"k")
     while True:
-        message, descriptors, _, _ = socket.recv_fds(caller, 4096, _MAX_DESCRIPTORS_IN_A_MESSAGE)
+        message, descriptors, _, _ = socket.recv_fds(caller, 4096, len(reaper.Descriptors._fields))
         if not message:  # The caller has ended.
             os._exit(0)
         caller.send(b"k")
@@ -138,7 +137,7 @@ def serve(descriptor: int, preload: Sequence[str]) -> None:
         if os.fork() == 0:
             try:
                 caller.close()
-                reaper.main(reaper.Descriptors.from_list(descriptors), variables_set_on_import)
+                reaper.main(reaper.Descriptors(*descriptors), variables_set_on_import)
             finally:
                 os._exit(0)
         for received in descriptors:

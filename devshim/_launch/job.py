@@ -22,6 +22,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 import cloudpickle
+from torch import nn
 
 from .._utils import compat
 from .._utils.log import log_and_ignore
@@ -37,6 +38,17 @@ class ByteRange(NamedTuple):
     end: int
 
 
+class _JobPickler(Pickler):
+    def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
+        super().__init__(file, same_program=False, buffer_callback=buffers.append)
+        self.parameters: list[nn.Parameter] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, nn.Parameter):
+            self.parameters.append(obj)
+        return super().reducer_override(obj)
+
+
 class Job(contextlib.AbstractContextManager["Job"]):
     """The function and its arguments, in the caller.
 
@@ -49,7 +61,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any]) -> None:
         pickles = io.BytesIO()
         buffers: list[pickle.PickleBuffer] = []
-        pickler = Pickler(pickles, same_program=False, buffer_callback=buffers.append)
+        pickler = _JobPickler(pickles, buffers)
         # Each part is dumped by itself, so that an error can name it. `load_job` reads them in this order.
         pickler.dump(len(args))
         with _pickle_module_by_value_if_needed(getattr(fn, "func", fn)):
@@ -60,7 +72,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
                     pickler.dump(argument)
         self.may_use_optimizer = b"optim" in bytes(pickles.getbuffer()[: 1 << 20])
         self._definitions = list(pickler.pickled_by_value)
-        pickler.dump(self._definitions)
+        pickler.dump((self._definitions, pickler.parameters))
         # A notebook's cells are in no file, and `inspect` and TorchScript need their text.
         pickler.dump({name: linecache.getlines(name) for name in pickler.source_files if not os.path.exists(name)})
 
@@ -88,6 +100,7 @@ class LoadedJob(NamedTuple):
     fn: Callable[..., Any]
     args: list[Any]
     definitions: list[Any]
+    parameters: list[nn.Parameter]  # Those of the models that came with `fn` and `args`.
 
 
 def load_job(descriptor: int, layout: list[ByteRange]) -> LoadedJob:
@@ -97,13 +110,13 @@ def load_job(descriptor: int, layout: list[ByteRange]) -> LoadedJob:
     num_args = unpickler.load()
     fn = unpickler.load()
     args = [unpickler.load() for _ in range(num_args)]
-    definitions = unpickler.load()
+    definitions, parameters = unpickler.load()
     for filename, lines in unpickler.load().items():
         linecache.cache[filename] = (0, None, lines, filename)
     for definition in definitions:  # Plain pickle must find them by name, as it would in the caller.
         if definition.__module__ == "__main__" and definition.__qualname__.isidentifier():
             setattr(sys.modules["__main__"], definition.__qualname__, definition)
-    return LoadedJob(fn, args, definitions)
+    return LoadedJob(fn, args, definitions, parameters)
 
 
 def dumps_for_caller(obj: object, definitions: Sequence[Any]) -> bytes:

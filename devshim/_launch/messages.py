@@ -1,6 +1,5 @@
 """What the supervisor, the reaper and the workers send each other. A worker also sends `failure.Failure`."""
 
-import os
 import signal
 from pathlib import Path
 from typing import NamedTuple
@@ -15,19 +14,29 @@ from .settings import CallerSettings, Sandbox
 DUMP_STACKS_SIGNAL = signal.SIGURG
 
 
-def background_marker(launch_folder: str, rank: int) -> Path:
-    """Return the file that exists while this rank writes a checkpoint in the background."""
-    return Path(launch_folder, f"writing-{rank}")
+class LaunchFolder(NamedTuple):
+    """The files through which one launch's processes reach each other when they can't send a message."""
 
+    path: Path
 
-def stack_file(launch_folder: str, process_index: int) -> str:
-    """Return where a worker writes its stacks, when it is asked to or when it crashes."""
-    return os.path.join(launch_folder, f"stacks-{process_index}")
+    @property
+    def setup(self) -> Path:
+        """The pickled `WorkerSetup`, which is there before the workers start."""
+        return self.path / "setup"
+
+    def stacks(self, process_index: int) -> Path:
+        """Where a worker writes its stacks, when it is asked to or when it crashes."""
+        return self.path / f"stacks-{process_index}"
+
+    def background_marker(self, rank: int) -> Path:
+        """The file that exists while this rank writes a checkpoint in the background."""
+        return self.path / f"writing-{rank}"
 
 
 class StartWorkers(NamedTuple):
     """From the supervisor to the reaper."""
 
+    pickled_setup: bytes
     environments: list[dict[str, str]]  # One for each worker.
     temporary_folder: str
     use_new_interpreters: bool
@@ -37,7 +46,7 @@ class StartWorkers(NamedTuple):
 class WorkersStarted(NamedTuple):
     """From the reaper to the supervisor."""
 
-    launch_folder: str
+    folder: LaunchFolder
     pids: list[int]
 
 
@@ -63,14 +72,15 @@ class WorkerSetup(NamedTuple):
 
 
 class RankStarted(NamedTuple):
-    """From a rank to the supervisor, which answers with the coordinator's address if it runs the coordinator."""
+    """From a rank to the supervisor, which answers with the coordinator's address, or None if it runs none."""
 
     rank_info: RankInfo
+    process_index: int
     thread_id: int
 
 
 class RankFinished(NamedTuple):
-    """From a rank to the supervisor."""
+    """From a rank to the supervisor, which answers once all ranks have finished."""
 
     rank: int
     pickled_result: bytes

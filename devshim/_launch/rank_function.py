@@ -6,17 +6,19 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from .._backends import Backend
+from .._backends.sharding import gather_whole, is_spread
 from .._ops.seed import seed_rank
 from .._runtime import Call, RankContext, use_context
 from .._runtime.control import FINISHED
 from .._runtime.hooks import BackgroundWork, check_if_requested
+from .._utils import pytree
 from .._utils.log import log_and_ignore
 from .._utils.pickling import dumps
 from .._utils.text import counted
 from .hints import add_hint
-from .module_level import warn_of_models_left_on_cpu
-from .sharded_results import gather_sharded_tensors
 
 
 @dataclasses.dataclass
@@ -34,9 +36,9 @@ def call_user_function(context: RankContext, fn: Callable[..., Any], args: Seque
     seed_rank(context, shared_seed)
     context.state(_LaunchState).is_running = True
     try:
-        with warn_of_models_left_on_cpu(context, fn), check_if_requested():
+        with check_if_requested():
             result = fn(context.rank, *args)
-        result = gather_sharded_tensors(context, result)
+        result = _gather_sharded_tensors(context, result)
     except Exception as error:
         add_hint(error, context)
         # A checkpoint that is being written is the one to resume from. The function's own error says more.
@@ -48,6 +50,23 @@ def call_user_function(context: RankContext, fn: Callable[..., Any], args: Seque
         raise
     wait_for_background_work(context)
     return result
+
+
+def _gather_sharded_tensors(context: RankContext, result: Any) -> Any:
+    """Make sharded tensors whole, as in `return model.state_dict()`. Only then must all ranks take part."""
+    if "torch.distributed.tensor" not in sys.modules:  # No tensor can be sharded over ranks.
+        return result
+    try:
+        leaves = pytree.flatten(result, "result")
+    except pytree.TooDeepError:  # It can still be pickled.
+        return result
+    sharded = {path: leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor) and is_spread(leaf)}
+    if not sharded:
+        return result
+    details = tuple(f"{path}: {tensor.dtype} {tuple(tensor.shape)}" for path, tensor in sharded.items())
+    context.channel.barrier(Call("returning sharded tensors, which every rank must do", details))
+    whole = {id(tensor): gather_whole(tensor).cpu() for tensor in sharded.values()}
+    return pytree.map_leaves(lambda leaf: whole.get(id(leaf), leaf), result)
 
 
 def wait_for_background_work(context: RankContext) -> None:

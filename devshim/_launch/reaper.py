@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -20,7 +21,7 @@ from .._runtime.loader_workers import STOP_SIGNALS
 from .._utils import compat
 from .._utils.log import log_and_ignore
 from . import worker
-from .messages import StartWorkers, WorkerExited, WorkersStarted
+from .messages import LaunchFolder, StartWorkers, WorkerExited, WorkersStarted
 
 # Options of Linux's prctl().
 _PR_SET_PDEATHSIG = 1
@@ -34,15 +35,6 @@ class Descriptors(NamedTuple):
     job: int
     stdout: int
     stderr: int
-    worker_pipes: list[int]  # Each connects one worker to the supervisor.
-
-    def to_list(self) -> list[int]:
-        return [self.parent_pipe, self.job, self.stdout, self.stderr, *self.worker_pipes]
-
-    @staticmethod
-    def from_list(descriptors: list[int]) -> "Descriptors":
-        parent_pipe, job, stdout, stderr, *worker_pipes = descriptors
-        return Descriptors(parent_pipe, job, stdout, stderr, worker_pipes)
 
 
 def python_command(function: Callable[..., object], *arguments: object) -> list[str]:
@@ -62,9 +54,10 @@ def main(descriptors: Descriptors, variables_set_on_import: dict[str, str]) -> N
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     parent_pipe = Connection(descriptors.parent_pipe)
     request: StartWorkers = parent_pipe.recv()
-    launch_folder = tempfile.mkdtemp(prefix="devshim-", dir=request.temporary_folder)
+    folder = LaunchFolder(Path(tempfile.mkdtemp(prefix="devshim-", dir=request.temporary_folder)))
     pids: list[int] = []
     try:
+        folder.setup.write_bytes(request.pickled_setup)
         if request.sandbox is not None:
             request.sandbox.enter()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The fork server ignores it, which discards exit codes.
@@ -73,39 +66,37 @@ def main(descriptors: Descriptors, variables_set_on_import: dict[str, str]) -> N
             pid = os.fork()
             if pid == 0:
                 environment = environment | variables_set_on_import
-                _become_worker(process_index, descriptors, environment, launch_folder, request.use_new_interpreters)
+                _become_worker(process_index, descriptors, environment, folder, request.use_new_interpreters)
             pids.append(pid)
-        for descriptor in set(descriptors.to_list()) - {descriptors.parent_pipe}:
+        for descriptor in (descriptors.job, descriptors.stdout, descriptors.stderr):
             os.close(descriptor)
-        parent_pipe.send(WorkersStarted(launch_folder, pids))
+        parent_pipe.send(WorkersStarted(folder, pids))
         _report_exits(parent_pipe, pids)
     finally:
         _kill_descendants(pids)
-        shutil.rmtree(launch_folder, ignore_errors=True)
+        shutil.rmtree(folder.path, ignore_errors=True)
 
 
 def _become_worker(
     process_index: int,
     descriptors: Descriptors,
     environment: dict[str, str],
-    launch_folder: str,
+    folder: LaunchFolder,
     use_new_interpreter: bool,
 ) -> None:
     """Run in a newly forked process, and never return."""
     try:
-        pipe = descriptors.worker_pipes[process_index]
         os.dup2(descriptors.stdout, 1)
         os.dup2(descriptors.stderr, 2)
-        for descriptor in set(descriptors.to_list()) - {pipe, descriptors.job}:
+        for descriptor in (descriptors.parent_pipe, descriptors.stdout, descriptors.stderr):
             os.close(descriptor)
         os.setpgid(0, 0)  # One signal then reaches this worker and its DataLoader workers.
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         os.environ.clear()
         os.environ.update(environment)
-        arguments = (process_index, pipe, descriptors.job, launch_folder)
+        arguments = (process_index, descriptors.job, str(folder.path))
         if use_new_interpreter:
-            os.set_inheritable(pipe, True)
             os.set_inheritable(descriptors.job, True)
             os.execv(sys.executable, python_command(worker.main, *arguments))
         worker.main(*arguments)

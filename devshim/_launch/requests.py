@@ -1,7 +1,7 @@
-"""What a rank asks of the caller while it runs: to log a record, to read a line, or to pass on signals.
+"""The connections between the workers and the supervisor. `messages.py` has most of what they carry.
 
 Each thread and each DataLoader worker opens a connection of its own when it first needs one. So messages never
-interleave, an answer reaches whoever asked, and a launch that asks for nothing pays for nothing.
+interleave, and an answer reaches whoever asked.
 """
 
 import os
@@ -31,6 +31,10 @@ class RequestClient(threading.local):
         """Send a request, and wait for its answer."""
         self.send(request)
         return self._connect().recv()
+
+    def wait_for_answer(self, seconds: float | None) -> bool:
+        """Return whether an answer has come, and leave it unread."""
+        return self._connect().poll(seconds)
 
     def _connect(self) -> Connection:
         pid = os.getpid()

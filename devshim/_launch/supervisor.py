@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 import math
+import pickle
 import sys
 import tempfile
 import time
 from multiprocessing.connection import Connection, Pipe, wait
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -24,17 +24,7 @@ from .debugger import DebuggerPrompts, ReadCommand, Resumed
 from .failure import Failure
 from .job import Job
 from .logs import ForwardedRecord, LogSettings
-from .messages import (
-    RankExited,
-    RankFinished,
-    RankStarted,
-    StartWorkers,
-    WorkerExited,
-    WorkerSetup,
-    WorkersStarted,
-    background_marker,
-    stack_file,
-)
+from .messages import RankExited, RankFinished, RankStarted, StartWorkers, WorkerExited, WorkerSetup, WorkersStarted
 from .output import OutputRelay
 from .rank_function import print_launch_line
 from .requests import RequestServer, send_to_worker
@@ -59,6 +49,7 @@ _extra_imports: set[str] = set()
 class _RunningRank(NamedTuple):
     process_index: int
     thread_id: int
+    connection: Connection
 
 
 class Supervisor:
@@ -138,7 +129,7 @@ class Supervisor:
 
         def is_writing(rank: int, running: _RunningRank) -> bool:
             is_alive = all(exited.process_index != running.process_index for exited in self._exits)
-            return is_alive and background_marker(self._workers.launch_folder, rank).exists()
+            return is_alive and self._workers.folder.background_marker(rank).exists()
 
         deadline = time.monotonic() + self._timeout
         while any(is_writing(*entry) for entry in self._running_ranks.items()) and time.monotonic() < deadline:
@@ -165,31 +156,19 @@ class Supervisor:
         ]
         if "torch._dynamo" in sys.modules or self._job.may_use_optimizer:
             _preload_dynamo()
-        with contextlib.ExitStack() as far_ends:  # They are closed here once the fork server has its copies.
-            self._reaper_pipe, parent_pipe = self._open_pipe(far_ends)
-            worker_pipes = [self._open_pipe(far_ends) for _ in range(self._plan.num_processes)]
-            self._worker_pipes = [near_end for near_end, _ in worker_pipes]
-            descriptors = reaper.Descriptors(
-                parent_pipe=parent_pipe,
-                job=self._job.file.fileno(),
-                stdout=self._relays[0].write_descriptor,
-                stderr=self._relays[1].write_descriptor,
-                worker_pipes=[far_end for _, far_end in worker_pipes],
-            )
+        near_end, far_end = Pipe()
+        self._reaper_pipe = self._cleanup.enter_context(near_end)
+        with far_end:
+            stdout, stderr = (relay.write_descriptor for relay in self._relays)
+            descriptors = reaper.Descriptors(far_end.fileno(), self._job.file.fileno(), stdout, stderr)
             fork_server.start_reaper(self._plan, sorted(_extra_imports), descriptors)
         self._cleanup.callback(self._kill_workers)
         use_new_interpreters = self._plan.needs_new_interpreters or not FORK_IS_SAFE
         environments = self._worker_environments()
-        self._reaper_pipe.send(StartWorkers(environments, temporary_folder, use_new_interpreters, self._sandbox))
+        self._reaper_pipe.send(
+            StartWorkers(pickle.dumps(setup), environments, temporary_folder, use_new_interpreters, self._sandbox)
+        )
         self._workers: WorkersStarted = self._receive_from_reaper()
-        self._open_worker_pipes = list(self._worker_pipes)
-        for pipe in self._worker_pipes:
-            send_to_worker(pipe, setup)
-
-    def _open_pipe(self, far_ends: contextlib.ExitStack) -> tuple[Connection, int]:
-        """Return the supervisor's end of a new pipe, and the descriptor of the other end."""
-        near_end, far_end = Pipe()
-        return self._cleanup.enter_context(near_end), far_ends.enter_context(far_end).fileno()
 
     def _worker_environments(self) -> list[dict[str, str]]:
         environment = fork_server.worker_environment(self._plan) | (self._sandbox.variables if self._sandbox else {})
@@ -202,21 +181,29 @@ class Supervisor:
         """Wait for output, for a message from a rank, or for a worker's exit."""
         if self._debugger.is_in_use:  # The turn passes to another rank when its time is up.
             timeout = _DEBUGGER_TICK_SECONDS if timeout is None else min(timeout, _DEBUGGER_TICK_SECONDS)
-        sources: list[Any] = [*self._relays, *self._requests.sources(), *self._open_worker_pipes, self._reaper_pipe]
+        sources: list[Any] = [*self._relays, *self._requests.sources(), self._reaper_pipe]
         source: Any
         for source in wait(sources, timeout):
             if isinstance(source, OutputRelay):
                 source.forward()
             elif source is self._reaper_pipe:
                 self._exits.append(self._receive_from_reaper())
-            elif source in self._worker_pipes:
-                self._receive_from_worker(source)
             else:
                 self._handle_request(source, self._requests.receive(source))
         self._serve_debugger()
 
     def _handle_request(self, connection: Connection, request: object) -> None:
-        if isinstance(request, ForwardedRecord):
+        if isinstance(request, RankStarted):
+            self._handle_rank_started(connection, request)
+        elif isinstance(request, RankFinished):
+            self._pickled_results[request.rank] = request.pickled_result
+            if request.imported_dynamo:
+                _preload_dynamo()
+        elif isinstance(request, RankExited):
+            self._rank_exits.append(request)
+        elif isinstance(request, Failure):
+            self._failures.append(request)
+        elif isinstance(request, ForwardedRecord):
             self._handle_log_record(request)
         elif isinstance(request, ReadCommand | Resumed):
             self._debugger.receive(connection, request)
@@ -256,34 +243,16 @@ class Supervisor:
                 "Check the limits on memory and processes (ulimit -a), and run it again."
             ) from None
 
-    def _receive_from_worker(self, pipe: Connection) -> None:
-        try:
-            message = pipe.recv()
-        except (EOFError, OSError):  # The reaper will report how it ended.
-            self._open_worker_pipes.remove(pipe)
-            return
-        if isinstance(message, Failure):
-            self._failures.append(message)
-        elif isinstance(message, RankExited):
-            self._rank_exits.append(message)
-        elif isinstance(message, RankFinished):
-            self._pickled_results[message.rank] = message.pickled_result
-            if message.imported_dynamo:
-                _preload_dynamo()
-        else:
-            self._handle_rank_started(pipe, message)
-
-    def _handle_rank_started(self, pipe: Connection, started: RankStarted) -> None:
+    def _handle_rank_started(self, connection: Connection, started: RankStarted) -> None:
         rank_info = started.rank_info
-        self._running_ranks[rank_info.rank] = _RunningRank(self._worker_pipes.index(pipe), started.thread_id)
+        self._running_ranks[rank_info.rank] = _RunningRank(started.process_index, started.thread_id, connection)
         if self._first_rank is None:
             self._first_rank = rank_info
             if rank_info.is_single_node:  # On several nodes, rank 0 prints the line and runs the coordinator.
                 print_launch_line(rank_info.world_size, self._backend_label)
                 if rank_info.world_size > 1:
                     self._start_coordinator(rank_info.world_size)
-        if self._coordinator is not None:
-            send_to_worker(pipe, self._coordinator.address)
+        send_to_worker(connection, self._coordinator.address if self._coordinator else None)
 
     def _start_coordinator(self, world_size: int) -> None:
         self._coordinator = Coordinator(world_size, self._locate_ranks)
@@ -296,13 +265,10 @@ class Supervisor:
         sentences = []
         for rank in ranks[:_MAX_RANKS_TO_LOCATE]:
             # A rank can be stuck before it has said which thread it is.
-            process_index, thread_id = self._running_ranks.get(rank, (rank // ranks_per_process, None))
+            process_index, thread_id, _ = self._running_ranks.get(rank, (rank // ranks_per_process, None, None))
             pid = self._workers.pids[process_index]
-            sentences.append(diagnostics.locate_rank(rank, pid, thread_id, self._stack_file(process_index)))
+            sentences.append(diagnostics.locate_rank(rank, pid, thread_id, self._workers.folder.stacks(process_index)))
         return sentences
-
-    def _stack_file(self, process_index: int) -> Path:
-        return Path(stack_file(self._workers.launch_folder, process_index))
 
     def _find_root_cause(self) -> BaseException:
         """Choose the error to report. A rank that dies breaks the others' connections, and they may say so first."""
@@ -325,11 +291,11 @@ class Supervisor:
         index = exited.process_index
         ranks = [rank for rank, running in self._running_ranks.items() if running.process_index == index] or [index]
         who = f"The process of {format_ranks(ranks)}" if len(ranks) > 1 else f"Rank {ranks[0]}"
-        return diagnostics.explain_exit(who, exited, self._stack_file(index), self._workers.pids)
+        return diagnostics.explain_exit(who, exited, self._workers.folder.stacks(index), self._workers.pids)
 
     def _let_workers_exit(self) -> None:
-        for pipe in self._open_worker_pipes:
-            send_to_worker(pipe, None)
+        for running in self._running_ranks.values():
+            send_to_worker(running.connection, None)
         deadline = time.monotonic() + _EXIT_SECONDS
         while len(self._exits) < self._plan.num_processes and time.monotonic() < deadline:
             self._handle_events(timeout=1)

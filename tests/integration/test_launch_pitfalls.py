@@ -1,5 +1,7 @@
 """What a script may hold or do that a launch must carry to the ranks, or explain."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -92,28 +94,18 @@ def test_xlas_errors_gain_the_cure(world, use, cure):
     assert cure in str(caught.value)
 
 
-@on("xla2 cuda1")
-def test_a_model_made_outside_the_function_warns_unless_the_function_moves_it(world, capsys):
-    device = torch.device("cpu")
-    model = nn.Linear(2, 1).to(device)
+@on("xla1 cuda1")
+def test_training_a_model_from_outside_the_function_on_the_cpu_warns(world):
+    left, moved = nn.Linear(2, 1), nn.Linear(2, 1)
 
-    def step(x):
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        model(x).sum().backward()
-        optimizer.step()
+    def warnings_of_a_step(model):
+        model(torch.ones(2, device=model.weight.device)).sum().backward()
+        with warnings.catch_warnings(record=True) as caught:
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+        return [str(each.message) for each in caught]
 
-    def only_evaluates(_):
-        model(torch.ones(2).to(device))
+    def work(_):
+        return [warnings_of_a_step(model) for model in (devshim.to_device(moved), nn.Linear(2, 1), left)]
 
-    def trains(_):
-        step(torch.ones(2))
-
-    def moves_it(_):
-        model.to(devshim.device())
-        step(torch.ones(2, device=device).to(devshim.device()))
-
-    for work, num_warnings in ((only_evaluates, 1), (trains, 1), (moves_it, 0)):
-        world.spawn(work)
-        err = capsys.readouterr().err
-        assert err.count("`model` was made outside") == num_warnings, err
-        assert (f"`devshim run --backend {world.backend} script.py`" in err) == bool(num_warnings)
+    [[for_moved, for_own, [for_left]]] = world.spawn(work)
+    assert for_moved == for_own == [] and f"`devshim run --backend {world.backend} script.py`" in for_left

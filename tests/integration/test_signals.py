@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import devshim
-from devshim._runtime import hooks, signals
+from devshim._runtime import signals
 
 from support.worlds import World, free_port, on, script, wait_until
 
@@ -144,16 +144,14 @@ def test_a_thread_that_cannot_set_handlers_says_so(tmp_path, capsys):
     assert "only the main thread" in capsys.readouterr().err
 
 
-def test_background_work_is_waited_for_and_its_error_raised():
-    def fail():
-        raise OSError("the disk is full")
-
-    with pytest.raises(OSError, match="the disk is full"):
-        CPU2.spawn(lambda _: devshim._runtime.current_context().state(hooks.BackgroundWork).waits.append(fail))
+def test_the_end_of_spawn_waits_for_a_background_write_and_raises_its_error(tmp_path):
+    with pytest.raises(devshim.CheckpointError, match=r"save\(wait=False\) failed.*it is a folder"):
+        CPU2.spawn(lambda _: devshim.save({}, tmp_path, wait=False))
 
 
 PROGRAM = """
     import itertools, time, torch, devshim
+    devshim.load("run.pt", missing_ok=True)
     options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
     batches = iter(torch.utils.data.DataLoader(range(10**6), **options))
     for step in itertools.count():

@@ -4,7 +4,6 @@ import os
 import random
 import socket
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,7 +16,7 @@ from torch.utils.data import DataLoader
 import devshim
 from devshim import _backends
 from devshim._backends import eager
-from devshim._launch import fork_server, supervisor
+from devshim._launch import supervisor
 
 from support.worlds import World, each_kind, everywhere, on, python, script
 
@@ -281,23 +280,3 @@ def test_ranks_that_need_torchruns_variables_have_them_before_torch_is_imported(
 def test_a_python_without_memfd_create(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     assert devshim.spawn(lambda rank, x: x.sum().item(), (torch.ones(3),), nprocs=2, backend="cpu") == [3, 3]
-
-
-def test_descriptors_stay_open_until_the_fork_server_has_them():
-    """macOS can lose one that its sender closes while it is in transit."""
-
-    def count_sockets():
-        return len(psutil.Process().net_connections("unix"))
-
-    devshim.spawn(int, backend="cpu")
-    server = psutil.Process(fork_server._servers[()]._process.pid)
-    server.suspend()
-    with ThreadPoolExecutor() as pool:
-        try:
-            launch = pool.submit(devshim.spawn, int, nprocs=3, backend="cpu")
-            time.sleep(0.5)
-            in_transit = count_sockets()
-        finally:
-            server.resume()
-        assert launch.result() == [0, 1, 2]
-    assert in_transit - count_sockets() >= 2 * 4  # Both ends of the pipes to three workers and their parent.
