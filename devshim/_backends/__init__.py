@@ -1,6 +1,6 @@
 """All that differs between devices. Nothing outside this package asks which backend it is on."""
 
-from .dtypes import narrow_for_device
+from .eager import narrow_for_device
 from .process_groups import has_default_group
 from .protocol import (
     LOOPBACK_ADDRESS,
@@ -20,7 +20,7 @@ from .selection import (
     get_backend,
     select_backend,
 )
-from .sharding_choice import Sharder, make_sharder
+from .sharders import Sharder, make_sharder
 from .torch_settings import TorchSettings, full_precision
 
 __all__ = [

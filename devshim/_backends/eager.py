@@ -9,7 +9,6 @@ import torch.distributed as dist
 from .._utils.errors import BackendError
 from .._utils.text import counted
 from . import ddp, hardware, process_groups
-from .dtypes import narrow_for_device
 from .protocol import (
     BackendUnavailable,
     Communicator,
@@ -21,6 +20,8 @@ from .protocol import (
 )
 
 _CPU = torch.device("cpu")
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+DEVICES_WITHOUT_FLOAT64 = frozenset({"mps"})
 
 
 class EagerBackend:
@@ -218,6 +219,16 @@ def default_group_backend() -> str | None:
     if accelerator and libraries.get(accelerator, "gloo") != "gloo":
         return accelerator
     return "cpu"
+
+
+def narrow_for_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return the tensor in single precision if `device` has no double, and otherwise as it is.
+
+    torch would refuse the move, and the default collation makes float64 of every Python float.
+    """
+    if tensor.dtype in _NARROWER and device.type in DEVICES_WITHOUT_FLOAT64:
+        return tensor.to(_NARROWER[tensor.dtype])
+    return tensor
 
 
 def _pinned_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from .._ops.mover import Mover, has_own_to
-from .._ops.to_device import Target
+from .._ops.to_device import Mover, Target, has_own_to
 from .._utils import pytree
 from .._utils.arrays import is_array
 from .plan import LocalBatch

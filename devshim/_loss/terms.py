@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._ops.all_gather import is_gather
 from .._runtime import RankContext
 from .._utils import compat
 from .nodes import (
@@ -241,7 +242,7 @@ class LossReader:
 
     def is_gathered(self, node: Any, reduction: Reduction | None) -> bool:
         """Whether a value covers all ranks' samples, and not this rank's rows of what was gathered."""
-        gather = find_beneath(node, lambda each: hasattr(each, "local_rows")) if self._has_gathers else None
+        gather = find_beneath(node, is_gather) if self._has_gathers else None
         if gather is None or reduction is None:
             return gather is not None
         return not any(reduction.shape[:1] == (rows.stop - rows.start,) for rows in gather.local_rows)

@@ -112,9 +112,7 @@ class _AllGather(torch.autograd.Function):
         gathered: list[torch.Tensor],
         *inputs: torch.Tensor,
     ) -> Any:
-        ctx.context = context  # The backward pass may run in one of autograd's threads, which has no context.
-        ctx.call_name = name
-        ctx.local_rows = local_rows
+        mark_collective(ctx, context, name, local_rows)
         return tuple(tensor.clone() for tensor in gathered)
 
     @staticmethod
@@ -135,9 +133,7 @@ def sum_with_gradient(context: RankContext, name: str, tensors: Sequence[torch.T
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, context: RankContext, name: str, *tensors: torch.Tensor) -> Any:
-        ctx.context = context
-        ctx.call_name = name
-        ctx.local_rows = []  # The sums are the same on every rank.
+        mark_collective(ctx, context, name, local_rows=[])
         details = tuple(staging.describe_tensor(f"gradient {index}", tensor) for index, tensor in enumerate(tensors))
         with context.channel.lock:
             summed, _ = all_reduce_tensors(context, Call(name, details), tensors, "sum")
@@ -148,7 +144,17 @@ class _Sum(torch.autograd.Function):
         return None, None, *sum_with_gradient(ctx.context, f"the backward pass of {ctx.call_name}", grads)
 
 
-def collective_name(node: Any) -> str | None:
-    """Return the call's name if this node of an autograd graph communicates, and otherwise None."""
-    name: str | None = getattr(node, "call_name", None)
-    return name if isinstance(getattr(node, "context", None), RankContext) else None
+def mark_collective(node: Any, context: RankContext, name: str, local_rows: list[slice] | None = None) -> None:
+    """Show `backward` that an autograd node communicates. For a gather, pass this rank's rows of each result."""
+    node.context = context  # The backward pass may run in one of autograd's threads, which has no context.
+    node.call_name = name
+    node.local_rows = local_rows
+
+
+def is_collective(node: Any) -> bool:
+    return isinstance(getattr(node, "context", None), RankContext)
+
+
+def is_gather(node: Any) -> bool:
+    """Whether this node's results are the same on every rank, and cover all their samples."""
+    return is_collective(node) and node.local_rows is not None

@@ -13,7 +13,7 @@ from .._utils.arrays import is_array, is_numpy_scalar
 from .._utils.errors import CheckpointError
 from .._utils.tensors import is_sharded
 from .._utils.versions import check_state_header
-from .weights import Weight, apply_weight, check_weight, divide_by_total
+from .weights import Factor, apply_weight, check_weight, divide_by_total
 
 STATE_VERSION = 1
 
@@ -126,28 +126,33 @@ class Averages:
         return context.channel.all_reduce(Call(call_name), own, _add_up)
 
 
-def _terms(name: str, value: Any, weight: Weight) -> tuple[Any, Any]:
+def _terms(name: str, value: Any, weight: Factor) -> tuple[Factor, Factor]:
     """Return what a value adds to its weighted sum, and to the sum of its weights."""
-    assert weight is not None
+    total, count = _sum_and_count(name, value)
+    if count is not None:
+        return total, count
+    if isinstance(weight, torch.Tensor):
+        weight = _widened(weight)
+        return apply_weight(_beside(total if isinstance(total, torch.Tensor) else weight, total), weight), weight
+    if isinstance(total, torch.Tensor):
+        return apply_weight(total.reshape(1), _beside(total, weight)), weight
+    return apply_weight(total, weight), weight
+
+
+def _sum_and_count(name: str, value: Any) -> tuple[Factor, int | None]:
+    """The sum stays on a device. The count is None for a single number."""
     if (is_array(value) or is_numpy_scalar(value)) and value.dtype.kind in "biuf":
         value = torch.from_numpy(value[...].astype("float64"))
-    if isinstance(value, torch.Tensor) and is_sharded(value):
-        raise TypeError(f"{name} is a number from a sharded model, such as a norm. Pass devshim.reduce() of it.")
-    if isinstance(value, torch.Tensor) and not value.is_complex():
-        total = _widened(value).sum()
-        value, count = total.item() if total.is_cpu else total, value.numel() if value.ndim else None
-        if count is not None:
-            return value, count
-    elif not isinstance(value, numbers.Real):
+    if isinstance(value, numbers.Real):
+        return float(value), None
+    if not isinstance(value, torch.Tensor) or value.is_complex():
         raise TypeError(
             f"{name} is a {type(value).__name__} ({value!r:.40}). Pass a real number, a tensor or an array."
         )
-    if not isinstance(value, torch.Tensor) and not isinstance(weight, torch.Tensor):
-        return apply_weight(float(value), weight), weight
-    weight = _widened(weight) if isinstance(weight, torch.Tensor) else weight
-    like = value if isinstance(value, torch.Tensor) else weight
-    assert isinstance(like, torch.Tensor)
-    return apply_weight(_beside(like, value), _beside(like, weight)), weight
+    if is_sharded(value):
+        raise TypeError(f"{name} is a number from a sharded model, such as a norm. Pass devshim.reduce() of it.")
+    total = _widened(value).sum()
+    return total.item() if total.is_cpu else total, value.numel() if value.ndim else None
 
 
 def _beside(like: torch.Tensor, value: Any) -> torch.Tensor:

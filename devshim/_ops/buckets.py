@@ -13,22 +13,25 @@ from .._utils import compat
 MAX_BUCKET_BYTES = 25 << 20
 
 
+class _Indices(list[int]):
+    num_bytes = 0
+
+
 def plan_buckets(tensors: Sequence[torch.Tensor], max_bytes: float = math.inf) -> list[list[int]]:
     """Return each bucket's indices into `tensors`, in the order in which they fill. Each has one dtype and device."""
-    full = []
-    filling: dict[object, list[int]] = collections.defaultdict(list)
-    filled_bytes: dict[object, int] = collections.defaultdict(int)
+    full: list[list[int]] = []
+    filling: dict[object, _Indices] = collections.defaultdict(_Indices)
     for index, tensor in enumerate(tensors):
-        num_bytes = tensor.numel() * tensor.element_size()
+        num_bytes = tensor.nbytes
         if 2 * num_bytes >= max_bytes:  # Alone, it may need no copy.
             full.append([index])
             continue
         kind = (tensor.dtype, tensor.device)
-        filling[kind].append(index)
-        filled_bytes[kind] += num_bytes
-        if filled_bytes[kind] >= max_bytes:
+        bucket = filling[kind]
+        bucket.append(index)
+        bucket.num_bytes += num_bytes
+        if bucket.num_bytes >= max_bytes:
             full.append(filling.pop(kind))
-            filled_bytes[kind] = 0
     return [*full, *filling.values()]
 
 

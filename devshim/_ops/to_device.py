@@ -1,14 +1,28 @@
-"""`to_device`."""
+"""`to_device`: containers are copied, and modules and optimizers move in place."""
 
-from typing import NamedTuple, TypeVar
+import copy
+import functools
+from collections import UserDict
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
 
 from .._backends import Backend, RankInfo, get_backend, narrow_for_device
 from .._runtime import RankContext, current_context
-from .mover import Mover
+from .._runtime.training_calls import Training
+from .._utils import compat, pytree
+from .._utils.arrays import is_array
+from . import stale_optimizers
 
 T = TypeVar("T")
+
+_NEVER_MOVED = frozenset({str, bytes, int, float, bool, type(None)})
+_PLAIN_CONTAINERS = frozenset({dict, list, tuple})
+# The ids of objects whose own `.to` is running. One that is written with `to_device(self)` must not be called again.
+_running_own_to: set[int] = set()
 
 
 def to_device(obj: T, device: torch.device | str | int | None = None, *, dtype: torch.dtype | None = None) -> T:
@@ -89,3 +103,127 @@ def _parse_device(device: torch.device | str | int) -> torch.device:
     context = current_context()
     default_device = context.device if context.backend is backend else backend.device(RankInfo())
     return torch.device(device_type, int(index)) if index else default_device
+
+
+class Mover:
+    """One call of `to_device`. It remembers what it has moved, so that a tensor that appears twice is moved once."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
+        self._device = device
+        self._dtype = dtype
+        # From a leaf's id to the leaf and its result. Holding the leaf keeps its id from being reused.
+        self._moved: dict[int, tuple[Any, Any]] = {}
+
+    def move(self, tree: Any) -> Any:
+        return pytree.map_leaves(self._move_leaf, tree, has_own_to)
+
+    def _move_leaf(self, leaf: Any) -> Any:
+        if type(leaf) is torch.Tensor and self._dtype is None and leaf.device == self._device:
+            return leaf  # After a loader, every tensor is there already, and asking is much faster than `.to`.
+        if id(leaf) in self._moved:
+            return self._moved[id(leaf)][1]
+        if isinstance(leaf, torch.Tensor):
+            moved = self._move_tensor(leaf)
+        elif type(leaf) in _NEVER_MOVED:
+            return leaf
+        else:
+            self._moved[id(leaf)] = (leaf, leaf)  # In case the object leads back to itself.
+            moved = self._move_object(leaf)
+        self._moved[id(leaf)] = (leaf, moved)
+        return moved
+
+    def _move_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        # Converting comes first, since the device may lack the tensor's dtype.
+        if self._dtype is not None and tensor.is_floating_point():
+            return tensor.to(self._dtype).to(self._device)
+        return narrow_for_device(tensor, self._device).to(self._device)
+
+    def _convert(self, leaf: Any) -> Any:
+        if self._dtype is not None and isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
+            return leaf.to(self._dtype)
+        return leaf
+
+    def _move_object(self, obj: Any) -> Any:
+        if isinstance(obj, nn.Module):
+            self._move_module(obj)
+        elif isinstance(obj, torch.optim.Optimizer):
+            self._move_optimizer(obj)
+        elif isinstance(obj, PackedSequence):  # Its batch sizes must stay on the CPU.
+            data, sorted_indices, unsorted_indices = self.move((obj.data, obj.sorted_indices, obj.unsorted_indices))
+            return PackedSequence(data, obj.batch_sizes, sorted_indices, unsorted_indices)
+        elif has_own_to(obj) and not is_array(obj):
+            return self._move_with_own_to(obj)
+        return obj
+
+    def _move_with_own_to(self, obj: Any) -> Any:
+        duplicate = copy.copy(obj)  # Some `.to` methods work in place.
+        moved = _call_own_to(duplicate, self._device)
+        if moved is None:
+            moved = duplicate
+        if self._dtype is None:
+            return moved
+        # Its own `.to(dtype)` might convert integers too.
+        if pytree.as_node(moved) is None and hasattr(moved, "__dict__"):
+            vars(moved).update(pytree.map_leaves(self._convert, vars(moved)))
+            return moved
+        return pytree.map_leaves(self._convert, moved)
+
+    def _move_module(self, module: nn.Module) -> None:
+        old_devices = [parameter.device for parameter in module.parameters()]
+        for tensor in (*module.parameters(), *module.buffers()):
+            self._move_in_place(tensor)
+        if old_devices != [parameter.device for parameter in module.parameters()]:
+            stale_optimizers.update_at_next_step(module, functools.partial(_move_state_to_parameter, self._dtype))
+        current_context().state(Training).watch_weights(module if isinstance(module, nn.ParameterList) else [module])
+        if has_own_to(module):  # Only the module knows of an RNN's flat weights, or a metric's states.
+            _call_own_to(module, self._device)
+
+    def _move_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                self._move_in_place(parameter)
+                self.move_optimizer_state(optimizer.state.get(parameter, {}), group)
+
+    def move_optimizer_state(self, state: dict[str, Any], group: dict[str, Any]) -> None:
+        """Move one parameter's state in place. `group` is its parameter group."""
+        for key, value in state.items():
+            if key != "step":
+                state[key] = self.move(value)
+            elif group.get("capturable") or group.get("fused"):  # Otherwise torch keeps the step count on the CPU.
+                state[key] = Mover(self._device).move(value)
+
+    def _move_in_place(self, tensor: torch.Tensor) -> None:
+        """Move a parameter or a buffer, and keep it the same Python object for everything that holds it."""
+        if type(tensor).to is not torch.Tensor.to or type(tensor.data) is not torch.Tensor:
+            return  # This subclass is left to its module's own `.to`.
+        data = tensor.data
+        moved_data = self._move_tensor(data)
+        if moved_data is data:
+            return
+        grad = tensor.grad
+        tensor.grad = None  # torch refuses a gradient on another device than its parameter.
+        compat.replace_data(tensor, moved_data)
+        if grad is not None:
+            tensor.grad = self._move_tensor(grad)
+
+
+def has_own_to(obj: Any) -> bool:
+    """Whether to move `obj` with its own `.to`. A mutable mapping's is not used: a tokenizer's output's is in place."""
+    cls = type(obj)
+    if cls in _PLAIN_CONTAINERS or not callable(getattr(cls, "to", None)) or id(obj) in _running_own_to:
+        return False
+    return not (isinstance(obj, dict | UserDict) or (isinstance(obj, Mapping) and hasattr(obj, "__setitem__")))
+
+
+def _call_own_to(obj: Any, device: torch.device) -> Any:
+    _running_own_to.add(id(obj))
+    try:
+        return obj.to(device)
+    finally:
+        _running_own_to.discard(id(obj))
+
+
+def _move_state_to_parameter(
+    dtype: torch.dtype | None, parameter: torch.Tensor, state: dict[str, Any], group: dict[str, Any]
+) -> None:
+    Mover(parameter.device, dtype).move_optimizer_state(state, group)

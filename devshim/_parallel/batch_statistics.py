@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._ops.all_gather import mark_collective
 from .._ops.all_reduce import in_own_row
 from .._runtime import RankContext
 from .._runtime.current_batch import current_batches
@@ -22,12 +23,13 @@ class Layer(NamedTuple):
         return self.context.state(LayerOrder).sum(self.context, self.name, self.model_number, count, flat)
 
     def backward(self) -> "Layer":
+        """Return the layer under the name of its backward pass, which is about to mix the ranks' gradients."""
         current_batches(self.context).has_mixed_by_layer = True
         return self._replace(name=f"the backward pass of {self.name}")
 
     def mark(self, node: Any) -> None:
-        """Show that this autograd node communicates."""
-        node.context, node.call_name, node.layer = self.context, self.name, self
+        mark_collective(node, self.context, self.name)
+        node.layer = self
 
 
 def batch_norm(

@@ -7,7 +7,7 @@ import torch
 from torch.autograd.graph import GradientEdge
 
 from .._loss.nodes import is_custom_function, operator_of
-from .._ops.all_gather import collective_name
+from .._ops.all_gather import is_collective, is_gather
 from .._utils import compat
 
 _EMBEDDINGS = ("Embedding", "EmbeddingBag")
@@ -37,7 +37,7 @@ class Graph:
             self._walk()
         if inputs is not None:
             self._keep_only(inputs)
-        self.has_gathers = any(hasattr(node, "local_rows") for node in self.collectives)
+        self.has_gathers = any(map(is_gather, self.collectives))
 
     def _walk(self) -> None:
         nodes = self.nodes
@@ -60,8 +60,8 @@ class Graph:
                 if leaf.layout is not torch.strided:
                     self.sparse_leaf_ids.add(id(leaf))
         elif is_custom_function(node):
-            if name := collective_name(node):
-                self.collectives[node] = name
+            if is_collective(node):
+                self.collectives[node] = node.call_name
             elif operator != _COMPILED:
                 self.has_custom_functions = True
         elif operator in _EMBEDDINGS:

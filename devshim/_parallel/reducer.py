@@ -109,7 +109,7 @@ class GradientReducer:
             flats.append(self._scaled(flatten(bucket.take_gradients(), dtype)))
         if flats and all(flat.is_cpu for flat in flats):
             flats, _ = all_reduce_flat_tensors(context, _CALL, flats, "sum")
-        else:
+        elif flats:
             flats = sum_agreed(context, flats)
         for bucket, flat in zip(self.waiting, flats[len(others) :]):
             views = unflatten(flat, bucket.parameters, bucket.parameters[0].dtype)

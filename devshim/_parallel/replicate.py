@@ -77,21 +77,25 @@ def _hold_in_module(parameters: object) -> nn.Module:
     return nn.ParameterList(items)
 
 
-def _copy_from_rank_0(context: RankContext, model: nn.Module, sync_batchnorm: bool) -> None:
+def describe_model(model: nn.Module, sync_batchnorm: bool) -> tuple[str, ...]:
+    """Return the lines in `Call.details` that make the ranks agree on a model's structure."""
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError("The model has lazy parameters with no values yet. Run one batch through it first.")
     named_tensors = [*model.named_parameters(), *model.named_buffers()]
-    details = (
+    return (
         f"sync_batchnorm={bool(sync_batchnorm)}",
         *(staging.describe_tensor(name, tensor) for name, tensor in named_tensors),
         f"{sum(1 for _ in model.modules())} modules",
     )
-    context.channel.barrier(Call("replicate()", details))
 
+
+def _copy_from_rank_0(context: RankContext, model: nn.Module, sync_batchnorm: bool) -> None:
+    context.channel.barrier(Call("replicate()", describe_model(model, sync_batchnorm)))
     to_device(model)
     tensors = [*model.parameters(), *model.buffers()]
     # One bucket at a time, so that no rank ever holds a second copy of the model.
-    for indices in plan_buckets(tensors, MAX_BUCKET_BYTES):
+    dense_like = [torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for tensor in tensors]
+    for indices in plan_buckets(dense_like, MAX_BUCKET_BYTES):
         received = broadcast_value(context, Call("replicate()"), [tensors[index].data for index in indices], src=0)
         if context.rank != 0:
             for index, value in zip(indices, received):

@@ -12,13 +12,12 @@ from torch import nn
 
 from .._backends import Sharder, make_sharder
 from .._backends.sharding import is_spread
-from .._ops import staging
 from .._ops.to_device import to_device
 from .._runtime import Call, RankContext, collective, current_context
 from .._utils import compat
 from .batch_norm import set_synchronized
 from .registry import Registry
-from .replicate import note_new_model, replicate
+from .replicate import describe_model, note_new_model, replicate
 from .shard_blocks import Blocks, find_blocks
 from .shard_guards import ShardedModelGuard, patch_sharded_tensors, refuse_export_of_parts, retire
 from .shard_meta import MetaInitializer, UnfilledGuard, find_reset_method
@@ -56,10 +55,9 @@ def shard(model: Module, *, blocks: Blocks = None, sync_batchnorm: bool = True) 
     """
     _check_model(model)
     context = current_context()
+    details = describe_model(model, sync_batchnorm)
     blocks_by_path = find_blocks(model, blocks)
-    context.channel.barrier(
-        Call("shard()", (f"sync_batchnorm={bool(sync_batchnorm)}", *_describe(model, blocks_by_path)))
-    )
+    context.channel.barrier(Call("shard()", (*details, *(f"{path} is a block" for path in blocks_by_path))))
     if context.world_size > 1 and not context.backend.is_lazy:
         _check_fsdp_can_shard(context, model)
     sharder = make_sharder(context.backend, context.device, context.world_size, context.rendezvous_info)
@@ -136,19 +134,9 @@ class _BlockByBlock:
         compat.replace_data(tensor, data)
 
 
-def _describe(model: nn.Module, blocks_by_path: dict[str, nn.Module]) -> tuple[str, ...]:
-    named_tensors = [*model.named_parameters(), *model.named_buffers()]
-    return (
-        *(staging.describe_tensor(name, tensor) for name, tensor in named_tensors),
-        *(f"{path} is a block" for path in blocks_by_path),
-    )
-
-
 def _check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise ValueError("The model has lazy parameters with no values yet. Run one batch through it first.")
     if spread := [name for name, parameter in model.named_parameters() if is_spread(parameter)]:
         raise ValueError(f"{spread[0]} is sharded already. Call shard() once, on the whole model.")
 

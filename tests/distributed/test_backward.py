@@ -344,6 +344,28 @@ def test_other_dtypes_and_memory_formats(ranks, dtype, size):
     assert_equals_one_device(ranks, case)
 
 
+@on("cpu3 xla2")
+def test_a_parameter_with_no_elements(ranks):
+    def case(api):
+        empty, weight = api.replicate([nn.Parameter(torch.zeros(0, 4)), nn.Parameter(torch.ones(1, 4))])
+        api.backward((api.share(torch.randn(7, 4)) @ torch.cat([empty, weight]).T).mean())
+        return [empty.grad, weight.grad]
+
+    assert_equals_one_device(ranks, case)
+
+
+@on("cpu2")
+def test_a_sparse_gradient_that_is_added_to_a_dense_one_that_was_put_off(ranks):
+    def case(api):
+        table, model = api.replicate(nn.Embedding(9, 4, sparse=True)), api.replicate(network(1100))
+        x, ids = api.share((torch.randn(7, 4), torch.randint(9, (7,))))
+        api.backward((x @ table.weight.T).mean(), sync=False)
+        api.backward(model(table(ids)).mean())
+        return gradients(table, model)
+
+    assert_equals_one_device(ranks, case)
+
+
 @on("cpu3")
 def test_a_custom_function_that_gives_no_gradient(ranks):
     class Ignore(torch.autograd.Function):

@@ -84,7 +84,7 @@ def test_a_steady_step_never_waits_for_the_gpu(ranks, name, sync_batchnorm, tmp_
     def work(_):
         model = devshim.replicate(make_model(), sync_batchnorm=sync_batchnorm)
         optimizer = torch.optim.Adam(model.parameters())
-        batches = devshim.loader(make_data(7 * 18, shuffle=True))
+        batches = devshim.loader(make_data(7 * 7, shuffle=True))
         state = {"model": model, "optimizer": optimizer, "batches": batches, "rng": devshim.seed(0)}
         averages = devshim.Averages()
         syncs_so_far = []
@@ -110,12 +110,11 @@ def test_a_steady_step_never_waits_for_the_gpu(ranks, name, sync_batchnorm, tmp_
                 syncs_so_far.append(sum("synchronizing" in str(warning.message) for warning in caught))
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        return [after > before for before, after in itertools.pairwise(syncs_so_far[7:])]
+        return [after > before for before, after in itertools.pairwise(syncs_so_far[3:])]
 
     for *steps, item in ranks.run(work):
         assert item, "torch reports no sync at all"
-        # The ranks compare their weights at every reduction whose number is a power of two. At most one is among these.
-        assert sum(steps[:8]) <= min(ranks.size - 1, 1)
+        assert steps == [False] * 3  # The 5th to the 7th. At the 4th and the 8th, the ranks compare their weights.
 
 
 @on("cuda2")

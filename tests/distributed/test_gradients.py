@@ -121,10 +121,11 @@ def test_one_tensor_as_two_gradients_is_summed_once(ranks, size):
 
 
 @on("cpu2")
-def test_replicate_takes_an_expanded_buffer(ranks):
+def test_replicate_takes_an_expanded_and_a_sparse_buffer(ranks):
     def work(rank):
         model = nn.Module()
         model.register_buffer("rows", (torch.arange(2) + rank).expand(3, 2))
-        return devshim.replicate(model).rows.tolist()
+        model.register_buffer("edges", torch.tensor([rank + 1.0, 0.0]).to_sparse())
+        return devshim.replicate(model).rows.tolist(), model.edges.to_dense().tolist()
 
-    assert ranks.run(work) == [[[0, 1]] * 3] * 2
+    assert ranks.run(work) == [([[0, 1]] * 3, [1, 0])] * 2

@@ -96,6 +96,17 @@ def test_hand_worked_values(ranks):
     assert ranks.run(work) == [expected] * 2
 
 
+@on("cpu2")
+def test_tensors_of_many_dtypes_in_one_call(ranks):
+    dtypes = [*DTYPES, torch.uint16, torch.uint32, torch.uint64]
+
+    def work(rank):
+        values = [torch.full(shape, rank).to(dtype) for dtype in dtypes for shape in ((), (0, 2), (1, 2))]
+        return [each.tolist() for each in devshim.reduce(values, "sum")]
+
+    assert ranks.run(work) == [[1, [], [[1, 1]]] * len(dtypes)] * 2
+
+
 Pair = namedtuple("Pair", "array scalar")
 
 

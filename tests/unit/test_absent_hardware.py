@@ -12,7 +12,7 @@ import torch
 
 import devshim
 from devshim import _backends
-from devshim._backends import RankInfo, dtypes, eager, hardware, xla_compat
+from devshim._backends import RankInfo, eager, hardware, xla_compat
 from devshim._runtime import context, discovery
 
 KAGGLE = {
@@ -161,7 +161,7 @@ def test_mps_has_one_rank_and_no_float64(accelerators, monkeypatch):
     backend, _ = accelerators("mps", 1)
     batch = torch.ones(1, dtype=torch.float64)
     assert _backends.narrow_for_device(batch, torch.device("mps")).dtype == torch.float32
-    monkeypatch.setattr(dtypes, "DEVICES_WITHOUT_FLOAT64", {"meta"})
+    monkeypatch.setattr(eager, "DEVICES_WITHOUT_FLOAT64", {"meta"})
     assert backend.upload([batch], torch.device("meta"))()[0].dtype == torch.float32
     assert (backend.plan_launch(None).num_processes, backend.widest_float) == (1, torch.float32)
     assert backend.comm_device(RankInfo(1, 2, 1, 2)).type == "cpu"  # Under torchrun, gloo has no collectives for MPS.

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils import _pytree
 
 import devshim
-from devshim._backends import dtypes
+from devshim._backends import eager
 
 # The meta device makes a move visible where there is only a CPU.
 real_devices = [pytest.param("xla", marks=pytest.mark.xla), pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -199,7 +199,7 @@ def test_bad_arguments(options, kind):
 
 @any_device
 def test_a_device_without_float64_gets_float32(device, monkeypatch):
-    monkeypatch.setattr(dtypes, "DEVICES_WITHOUT_FLOAT64", {device})  # In place of MPS.
+    monkeypatch.setattr(eager, "DEVICES_WITHOUT_FLOAT64", {device})  # In place of MPS.
     batch = torch.utils.data.default_collate([(0.5, 1), (1.5, 2)])
     things = [batch, batch[0], torch.ones(1, dtype=torch.complex128), nn.Linear(1, 1).double()]
     (floats, integers), lone, complex_one, model = (devshim.to_device(thing, device) for thing in things)
