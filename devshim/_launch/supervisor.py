@@ -72,9 +72,9 @@ class Supervisor:
         self._coordinator: Coordinator | None = None
         self._running_ranks: dict[int, _RunningRank] = {}
         self._pickled_results: dict[int, bytes] = {}  # By rank.
-        self._rank_exits: list[RankExited] = []
+        self._rank_exits: list[RankExited] = []  # Ranks that ended the program, by `sys.exit` or for a signal.
         self._failures: list[Failure] = []
-        self._exits: list[WorkerExited] = []
+        self._worker_exits: list[WorkerExited] = []  # Processes that are gone. Before the end, that is a death.
 
     def run(self) -> list[Any] | BaseException:
         """Return the results, or the error for `spawn` to raise. Raising it here would add frames to its traceback."""
@@ -104,7 +104,7 @@ class Supervisor:
         return self._first_rank is not None and num_finished == self._first_rank.local_world_size
 
     def _is_over(self) -> bool:
-        return bool(self._failures or self._exits) or self._have_all_finished()
+        return bool(self._failures or self._worker_exits) or self._have_all_finished()
 
     def _exit_like(self, first: RankExited) -> BaseException:
         """Let the other ranks come to their own end, and return the `SystemExit` that ends the program."""
@@ -128,7 +128,7 @@ class Supervisor:
         """A checkpoint that a healthy rank is still writing is the one to resume from, so let it finish."""
 
         def is_writing(rank: int, running: _RunningRank) -> bool:
-            is_alive = all(exited.process_index != running.process_index for exited in self._exits)
+            is_alive = all(exited.process_index != running.process_index for exited in self._worker_exits)
             return is_alive and self._workers.folder.background_marker(rank).exists()
 
         deadline = time.monotonic() + self._timeout
@@ -187,7 +187,7 @@ class Supervisor:
             if isinstance(source, OutputRelay):
                 source.forward()
             elif source is self._reaper_pipe:
-                self._exits.append(self._receive_from_reaper())
+                self._worker_exits.append(self._receive_from_reaper())
             else:
                 self._handle_request(source, self._requests.receive(source))
         self._serve_debugger()
@@ -274,13 +274,13 @@ class Supervisor:
         """Choose the error to report. A rank that dies breaks the others' connections, and they may say so first."""
         deadline = time.monotonic() + _DEATH_REPORT_SECONDS
         self._handle_events(timeout=0)
-        while not self._exits and time.monotonic() < deadline:
+        while not self._worker_exits and time.monotonic() < deadline:
             for failure in self._failures:
                 if not failure.may_be_a_consequence:
                     return self._rebuild_exception(failure)
             self._handle_events(timeout=0.1)
-        if self._exits:
-            return self._explain_exit(self._exits[0])
+        if self._worker_exits:
+            return self._explain_exit(self._worker_exits[0])
         failure = min(self._failures, key=lambda failure: failure.may_be_a_consequence)
         remark = ""
         if failure.may_be_a_consequence and self._pickled_results:
@@ -297,9 +297,9 @@ class Supervisor:
         for running in self._running_ranks.values():
             send_to_worker(running.connection, None)
         deadline = time.monotonic() + _EXIT_SECONDS
-        while len(self._exits) < self._plan.num_processes and time.monotonic() < deadline:
+        while len(self._worker_exits) < self._plan.num_processes and time.monotonic() < deadline:
             self._handle_events(timeout=1)
-        if len(self._exits) < self._plan.num_processes:
+        if len(self._worker_exits) < self._plan.num_processes:
             print(
                 f"devshim: a rank's threads or atexit functions still ran {_EXIT_SECONDS:g} s after its end, and were "
                 "stopped. Wait for that work before the function or the script ends.",

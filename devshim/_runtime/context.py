@@ -141,10 +141,6 @@ class RankContext:
 
     def warn_once(self, topic: str, message: str) -> None:
         """Warn on rank 0 only, and only the first time that this process meets `topic`."""
-        if self.will_warn(topic):
+        if self.outside_solo.rank == 0 and topic not in _warned_topics:
             _warned_topics.add(topic)
             warn(message)
-
-    def will_warn(self, topic: str) -> bool:
-        """Whether `warn_once` would warn. Ask before building a message that is slow to build."""
-        return self.outside_solo.rank == 0 and topic not in _warned_topics

@@ -5,6 +5,9 @@ have usually started before the first `save(on_signal=True)`, so each forked one
 
 1. When the rank begins to watch for signals, the thread makes the worker ignore them. Until then nothing changes.
 2. When the rank exits, the thread ends the worker. multiprocessing would use SIGTERM for that, and then wait for good.
+
+That takes a fork hook. A `worker_init_fn` would reach only the DataLoaders that were passed to `loader`, and would
+leave each worker unprotected while it starts.
 """
 
 import ctypes

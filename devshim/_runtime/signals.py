@@ -51,8 +51,8 @@ def watch_stop_signals() -> None:
         _watch.is_watching = True
         if not has_handlers:
             warn(
-                "save(on_signal=True) can't notice signals, since Python lets only the main thread set a handler. "
-                "Call it from the main thread, or start the ranks with devshim.spawn() or `devshim run`."
+                "save(on_signal=True) can't notice signals, since Python lets only the main thread set a handler. They "
+                "end the program as usual. Call it from the main thread, or use devshim.spawn() or `devshim run`."
             )
             return
         protect_loader_workers()

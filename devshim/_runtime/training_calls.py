@@ -35,7 +35,9 @@ class CurrentStep:
     has_marks: bool = True  # A compiled step can't mark the gradients that it has used.
 
 
-class TrainingRecord(threading.local):  # Replica threads each have their own.
+class TrainingRecord(threading.local):
+    """The optimizer steps that devshim has seen. Replica threads each have their own."""
+
     def __init__(self) -> None:
         self.steps = 0
         self.step = CurrentStep()
@@ -45,11 +47,17 @@ class TrainingRecord(threading.local):  # Replica threads each have their own.
 TRAINING = TrainingRecord()
 
 
-class _CompiledCalls:
-    have_run = False  # A compiled step can store a constant, but would be compiled again for each value of a counter.
+@dataclasses.dataclass
+class _ProcessState:
+    """What replica threads share, as they share torch's hook."""
+
+    num_loaders: int = 0  # Those that are alive.
+    # A compiled step can store a constant, but would be compiled again for each value of a counter.
+    has_run_compiled_call: bool = False
 
 
-_COMPILED = _CompiledCalls()
+_PROCESS = _ProcessState()
+_hooked_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 class Check(Protocol):
@@ -67,8 +75,8 @@ class Training:
 
     def count(self) -> int:
         """Return the number of optimizer steps, backward passes and reductions of gradients so far."""
-        if _COMPILED.have_run:
-            _COMPILED.have_run = False
+        if _PROCESS.has_run_compiled_call:
+            _PROCESS.has_run_compiled_call = False
             self._calls += 1
         return self._calls
 
@@ -116,13 +124,15 @@ class Training:
 
 
 def note_training() -> None:
+    """Note an optimizer's step, a backward pass or a reduction of gradients."""
     if torch.compiler.is_compiling():
-        _COMPILED.have_run = True
+        _PROCESS.has_run_compiled_call = True
     else:
         current_context().state(Training).note_call()
 
 
 def note_backward() -> None:
+    """Note a call of `devshim.backward`, and watch for the step that follows."""
     note_training()
     if not torch.compiler.is_compiling():
         _HOOK.install()
@@ -151,14 +161,12 @@ def has_backward_run_since_step(optimizers: list[Optimizer]) -> bool:
     """
     if TRAINING.step.backward_calls:
         return True
-    seen = TRAINING.optimizers
-    watched = [each for each in optimizers if each in seen and (each in _hooked_optimizers or _loaders.count)]
-    if (
-        not any(each in seen for each in optimizers)
-        and _loaders.count
-        and not any(optimizer.state for optimizer in optimizers)
-    ):
+    known = [each for each in optimizers if each in TRAINING.optimizers]
+    sees_all_steps = _PROCESS.num_loaders > 0
+    if sees_all_steps and not known and not any(optimizer.state for optimizer in optimizers):
         return True  # They have yet to take their first step.
+    # The marks of any other optimizer may be older than its last step, so its gradients are taken as used.
+    watched = [each for each in known if sees_all_steps or each in _hooked_optimizers]
     _hook_optimizers(optimizers)
     watch_optimizers([optimizer for optimizer in optimizers if optimizer not in watched])
     first_gradients = (next(gradients_of(optimizer), None) for optimizer in watched)
@@ -197,30 +205,26 @@ def _after_saved_optimizers_step(optimizer: Optimizer, *_: object) -> None:
 def _after_any_step(optimizer: Optimizer, *_: object) -> None:
     _note_step(optimizer)
     # Replica threads share the hook, and another may be between its `backward` and its step.
-    if not torch.compiler.is_compiling() and not _loaders.count and current_context().outside_solo.world_size == 1:
+    is_unneeded = not (torch.compiler.is_compiling() or _PROCESS.num_loaders)
+    if is_unneeded and current_context().outside_solo.world_size == 1:
         _HOOK.remove(is_in_step=True)
     note_training()
 
 
-class _Loaders:
-    count = 0
-
-
 def watch_steps_while_alive(loader: object) -> None:
+    """Hook every optimizer's step. On one rank, the hook goes with the last loader."""
     is_alone = current_context().outside_solo.world_size == 1
 
     def release() -> None:
-        _loaders.count -= 1
-        if not _loaders.count and not TRAINING.step.backward_calls and is_alone:
+        _PROCESS.num_loaders -= 1
+        if not _PROCESS.num_loaders and not TRAINING.step.backward_calls and is_alone:
             _HOOK.remove(is_in_step=False)
 
-    if not _loaders.count:  # Steps may have gone unseen.
+    if not _PROCESS.num_loaders:  # Steps may have gone unseen.
         _mark_all_gradients()
-    _loaders.count += 1
+    _PROCESS.num_loaders += 1
     _HOOK.install()
     weakref.finalize(loader, release).atexit = False
 
 
 _HOOK = GlobalStepHook(register_optimizer_step_post_hook, _after_any_step)
-_loaders = _Loaders()
-_hooked_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()

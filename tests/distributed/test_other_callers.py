@@ -1,8 +1,11 @@
 """Calls from other threads and from signal handlers never pair up with the loop's."""
 
+import contextlib
+import gc
 import os
 import signal
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -53,6 +56,25 @@ def test_racing_threads_get_their_own_value_or_an_error(ranks):
         with ThreadPoolExecutor() as pool:
             in_thread = pool.submit(reduce_often, 1000.0)
             return reduce_often(1.0) <= {1.0} and in_thread.result() <= {1000.0}
+
+    assert ranks.run(work) == [True, True]
+
+
+@on("cpu2")
+def test_a_mismatch_that_is_caught_holds_on_to_nothing(ranks):
+    """In a reference cycle, the views of the tensors that were sent can crash Python's collector."""
+
+    def work(rank):
+        tensor = torch.ones(1 + rank)
+        reference = weakref.ref(tensor)
+        gc.disable()
+        try:
+            with contextlib.suppress(devshim.MismatchError):
+                devshim.reduce(tensor)
+            del tensor
+            return reference() is None
+        finally:
+            gc.enable()
 
     assert ranks.run(work) == [True, True]
 

@@ -14,8 +14,6 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import devshim
-from devshim import _backends
-from devshim._backends import eager
 from devshim._launch import supervisor
 
 from support.worlds import World, each_kind, everywhere, on, python, script
@@ -113,16 +111,6 @@ def test_ranks_take_over_the_callers_surroundings_on_every_launch(tmp_path, monk
         torch.set_default_dtype(torch.float32)
 
 
-def test_ranks_log_and_multiply_as_the_caller_set_up(tmp_path):
-    text = """
-        import logging, torch, devshim
-        logging.basicConfig(level=logging.INFO, format="logged %(message)s")
-        torch.set_float32_matmul_precision("high")
-        devshim.spawn(lambda rank: logging.info(torch.get_float32_matmul_precision()), backend="cpu")
-    """
-    assert "logged high\n" in python(script(tmp_path, text)).stderr
-
-
 def test_imported_random_functions_follow_the_seed():
     shuffle, draw, rand, generator = random.shuffle, random.random, np.random.rand, torch.default_generator
 
@@ -198,11 +186,6 @@ def test_a_function_from_a_module_that_ranks_cannot_import(tmp_path, monkeypatch
     assert CPU2.spawn(sys.modules[spec.name].work) == [10, 11]
 
 
-def test_ranks_as_new_interpreters_where_forking_is_unsafe(monkeypatch):
-    monkeypatch.setattr(supervisor, "FORK_IS_SAFE", False)
-    assert CPU2.spawn(lambda rank, base: devshim.reduce(base + rank, "sum"), 10) == [21, 21]
-
-
 def test_launches_at_once_and_inside_a_rank():
     def work(rank, base):
         total = torch.tensor(base + rank)
@@ -266,15 +249,14 @@ def test_a_count_that_the_launcher_does_not_allow(monkeypatch):
         devshim.spawn(print, nprocs=3, backend="xla")
 
 
-def test_ranks_that_need_torchruns_variables_have_them_before_torch_is_imported(monkeypatch):
-    def work(rank):
+def test_ranks_that_are_new_interpreters_have_torchruns_variables_before_torch_is_imported(monkeypatch):
+    def work(rank, base):
         with open("/proc/self/environ") as at_start:
-            return {f"RANK={rank}", f"LOCAL_RANK={rank}", "WORLD_SIZE=2"} <= set(at_start.read().split("\0"))
+            assert {f"RANK={rank}", f"LOCAL_RANK={rank}", "WORLD_SIZE=2"} <= set(at_start.read().split("\0"))
+        return devshim.reduce(base + rank, "sum")
 
-    monkeypatch.setattr(
-        eager.EagerBackend, "plan_launch", lambda *_: _backends.LaunchPlan(2, needs_new_interpreters=True)
-    )
-    assert devshim.spawn(work, backend="cpu") == [True, True]
+    monkeypatch.setattr(supervisor, "FORK_IS_SAFE", False)  # As on macOS. TorchTPU's launch asks for the same.
+    assert CPU2.spawn(work, 10) == [21, 21]
 
 
 def test_a_python_without_memfd_create(monkeypatch):

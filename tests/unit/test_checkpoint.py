@@ -2,6 +2,8 @@ import collections
 import copy
 import inspect
 import os
+import pickletools
+import zipfile
 from pathlib import Path
 
 import fsspec
@@ -16,7 +18,6 @@ import devshim
 from devshim._runtime.hooks import TOOL_HOOKS
 
 from support.values import DTYPES, assert_same, shapes, tensors
-from support.worlds import python
 
 plain_values = st.one_of(
     *(st.none(), st.booleans(), st.integers(), st.floats(), st.complex_numbers(), st.text(), st.binary(min_size=1)),
@@ -60,8 +61,10 @@ def test_load_of_save_is_the_value(tmp_path, value):
 
 def test_a_file_needs_no_devshim(tmp_path):
     devshim.save({**trained(0), "rng": devshim.seed(0), "batches": devshim.loader([1])}, tmp_path / "x.pt")
-    code = "import sys, torch; torch.load(sys.argv[1], weights_only=True); print('devshim' in sys.modules)"
-    assert python("-c", code, tmp_path / "x.pt").stdout == "False\n"
+    with zipfile.ZipFile(tmp_path / "x.pt") as archive:
+        [pickled] = [archive.read(name) for name in archive.namelist() if name.endswith("data.pkl")]
+    modules = {argument.split()[0] for code, argument, _ in pickletools.genops(pickled) if code.name == "GLOBAL"}
+    assert "torch._utils" in modules and not [module for module in modules if "devshim" in module]
 
 
 def test_numpy_scalars_paths_and_versions_become_plain(tmp_path):

@@ -161,7 +161,10 @@ class CoordinatorChannel(ControlChannel):
         except (EOFError, ConnectionError):  # The coordinator has ended with rank 0's process.
             raise reports.mismatch_error({self.rank: request}, [0], may_have_failed=True) from None
         if isinstance(response, DevshimError):
-            raise response
+            try:
+                raise response
+            finally:  # Otherwise the error and this frame form a cycle, which keeps the callers' tensors alive.
+                del response
         self._poll_rendezvous = None
         if ALL_RANKS in request.payloads:  # The coordinator doesn't send a rank's own payload back.
             response[self.rank] = request.payloads[ALL_RANKS]
