@@ -11,6 +11,7 @@ import torch
 from .._ops.weights import Factor, drop_nans_if, scaled
 from .._runtime import RankContext
 from .._runtime.current_batch import BatchInfo
+from .._utils.frames import user_line
 from .denominators import SUM, WHOLE_BATCH, GroupSummary, LossSummary, Match, Place, TermSummary, Total
 from .nodes import operator_of
 from .terms import Divisor, Edge, LossHistory, LossReader, Term
@@ -27,8 +28,8 @@ class MeanLoss:
         self._batch = batch or BatchInfo(None, None, None)
         self._reader = LossReader(context, root, self._batch.local_size, has_gathers)
         self._terms = self._reader.terms
-        # Only a loss with a sum can be refused for a size, so only such a one needs to be known again.
-        self._form = (num_nodes, *(term.form for term in self._terms)) if any(t.is_sum for t in self._terms) else None
+        # A sum is checked the first time that it comes. The line decides only that, and never a gradient.
+        self._origin = (user_line(), num_nodes) if any(term.is_sum for term in self._terms) else None
         self._values: dict[int, float] = {}  # Of the divisors that were read from the device, by id.
 
         groups: dict[int, list[Term]] = {id(()): []}
@@ -122,7 +123,7 @@ class MeanLoss:
         return {self._places.get(term) for term in terms}
 
     def _suspicion(self) -> tuple[str | None, float | None]:
-        if self._form is None or self._form in self._history.accepted:
+        if self._origin is None or self._origin in self._history.accepted:
             return None, None
         local = [term for term in self._terms if self._is_local(term)]
         if any(term.is_sum and self._batch.global_size in term.nearest_sizes for term in local):
@@ -147,8 +148,8 @@ class MeanLoss:
 
     def apply(self, hooks: contextlib.ExitStack, match: Match, shares: list[Factor], sample_share: float) -> Factor:
         """Set hooks that scale each term by its share. Return what to multiply the whole loss by."""
-        if self._form is not None:
-            self._history.accepted.add(self._form)
+        if self._origin is not None:
+            self._history.accepted.add(self._origin)
         by_place: dict[Place | None, Factor] = {total.place: share for total, share in zip(match.totals, shares)}
         by_term = {}
         for index, group in enumerate(self._groups):

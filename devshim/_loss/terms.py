@@ -79,11 +79,6 @@ class Term:
         return [each for each in divisors if any(each is size for size in self.path.sizes)]
 
     @property
-    def form(self) -> object:
-        """What stays the same from step to step: the operator, and how often it is divided."""
-        return operator_of(self.node), len(self.path.outer_divisors), len(self.own_divisors)
-
-    @property
     def is_sum(self) -> bool:
         return self.reduction is not None and self.reduction.combines is Combines.SUM and not self.is_nonlinear
 
@@ -92,7 +87,7 @@ class Term:
 class LossHistory:
     """What one rank has seen of its losses since the last `replicate`. Sizes can be equal by chance at a later step."""
 
-    accepted: set[object] = dataclasses.field(default_factory=set)  # Each is a graph's size, and its terms' forms.
+    accepted: set[tuple[str, int]] = dataclasses.field(default_factory=set)  # By line, and by the size of the graph.
     # Whether a reduction, by its operator and dimensions, was over the batch when the sizes last told.
     is_over_batch: dict[object, bool] = dataclasses.field(default_factory=dict)
 

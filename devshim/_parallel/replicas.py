@@ -33,7 +33,7 @@ _NEVER_REPLICATED = (
 @dataclasses.dataclass
 class _OptimizerRecord:
     key: str  # It starts with the class's name, and is the same for the same optimizer on another rank.
-    last_step: int = 0  # By `Replicas.clock`.
+    last_step: int = 0  # By `Replicas._clock`.
 
 
 class Replicas:
@@ -144,7 +144,8 @@ class Replicas:
                 raise DevshimError(
                     f"{name} is about to step {describe_parameter(parameter)}, which {_NEVER_REPLICATED}"
                 )
-        if stepped or len(unwrapped) < len(with_gradient) or (unwrapped and is_sharded(unwrapped[0])):
+        has_ddp_or_fsdp = len(unwrapped) < len(with_gradient) or any(map(is_sharded, unwrapped[:1]))
+        if stepped or has_ddp_or_fsdp:  # Any other optimizer is this rank's own business.
             record = self._optimizers.get(optimizer) or self._add_optimizer(optimizer, parameters)
             self._check_gradients(context, name, stepped, record.last_step)
             record.last_step = self._clock

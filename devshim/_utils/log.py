@@ -7,18 +7,14 @@ from collections.abc import Iterator
 logger = logging.getLogger("devshim")
 
 
-def log_and_ignore(action: str, *error_types: type[BaseException]) -> contextlib.AbstractContextManager[None]:
-    """Like `contextlib.suppress`, but log what was ignored. `action` completes the phrase "Could not ..."."""
-    return _LogAndIgnore(action, error_types)
+class log_and_ignore:
+    """Like `contextlib.suppress`, but log what was ignored. `action` completes the phrase "Could not ...".
 
-
-class _LogAndIgnore:
-    """From Python 3.12 on, a generator that did this would leave the error's frames in a reference cycle.
-
-    Those of a failed `Connection.send` hold a view of a BytesIO, and collecting that can crash the interpreter.
+    From Python 3.12 on, a generator that did this would leave the error's frames in a reference cycle. Those of a
+    failed `Connection.send` hold a view of a BytesIO, and collecting that can crash the interpreter.
     """
 
-    def __init__(self, action: str, error_types: tuple[type[BaseException], ...]) -> None:
+    def __init__(self, action: str, *error_types: type[BaseException]) -> None:
         self._action = action
         self._error_types = error_types
 

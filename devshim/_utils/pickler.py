@@ -15,7 +15,7 @@ import cloudpickle
 import torch
 
 from . import compat
-from .tensors import as_memoryview, tensor_from_buffer
+from .tensors import as_pickle_buffer, tensor_from_buffer
 
 # A storage at least this large keeps the buffer that it was unpickled from, so that ranks can share that memory.
 _MIN_SHARED_BYTES = 1 << 16
@@ -54,7 +54,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, torch.TypedStorage):
             return compat.make_typed_storage, (compat.untyped_storage_of(obj), obj.dtype)
         if isinstance(obj, torch.UntypedStorage) and obj.device.type != "meta":
-            return _rebuild_storage, (pickle.PickleBuffer(as_memoryview(obj.cpu())),)
+            return _rebuild_storage, (as_pickle_buffer(obj.cpu()),)
         if isinstance(obj, types.CodeType):
             # cloudpickle's own reducer drops the file name, and with it the user's line in tracebacks.
             self.source_files.add(obj.co_filename)

@@ -9,19 +9,19 @@ import torch
 from . import compat
 
 
-def as_memoryview(data: torch.Tensor | torch.UntypedStorage) -> memoryview:
-    """Return the bytes of a contiguous CPU tensor or a storage, without a copy and without NumPy."""
+def as_pickle_buffer(data: torch.Tensor | torch.UntypedStorage) -> pickle.PickleBuffer:
+    """Return the bytes of a CPU tensor or storage, with no copy if it is contiguous. They unpickle as a bytearray.
+
+    No memoryview comes in between. Python crashes if it collects one that a buffer holds, as an error's frames may.
+    """
+    if isinstance(data, torch.Tensor):
+        data = data.resolve_conj().resolve_neg().contiguous()
     num_bytes = data.nbytes if isinstance(data, torch.Tensor) else data.nbytes()
     if num_bytes == 0:
-        return memoryview(bytearray())
+        return pickle.PickleBuffer(bytearray())
     array: Any = (ctypes.c_char * num_bytes).from_address(data.data_ptr())
-    array.owner = data  # The memory must live as long as the view.
-    return memoryview(array).cast("B")
-
-
-def as_pickle_buffer(tensor: torch.Tensor) -> pickle.PickleBuffer:
-    """Return a CPU tensor's values as bytes that pickle quickly. They are unpickled as a bytearray."""
-    return pickle.PickleBuffer(as_memoryview(tensor.resolve_conj().resolve_neg().contiguous()))
+    array.owner = data  # The memory must live as long as the buffer.
+    return pickle.PickleBuffer(array)
 
 
 def tensor_from_buffer(buffer: Any, dtype: torch.dtype) -> torch.Tensor:

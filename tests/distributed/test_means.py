@@ -217,6 +217,16 @@ def test_a_count_that_later_equals_the_batchs_size_is_no_fault(ranks):
     assert ranks.run(work) == [2, 2]
 
 
+@on("cpu2")
+def test_an_accepted_mean_does_not_hide_a_later_sum_over_the_whole_batchs_size(ranks):
+    def work(rank):
+        weight, x = devshim.replicate(nn.Parameter(torch.ones(1))), devshim.split(torch.ones(4))
+        devshim.backward((weight * x).sum() / len(x))
+        devshim.backward((weight * x).sum() / 4)
+
+    assert "size of the whole batch" in ranks.errors(devshim.DevshimError, work)
+
+
 SCALED = ["times", "over", "negated", "learned", "plus"]
 terms = st.tuples(
     st.sampled_from([name for name in EXACT if "guard" not in name]) | st.sampled_from(["rmse", "dice of each class"]),

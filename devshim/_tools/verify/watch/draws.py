@@ -25,7 +25,7 @@ from ...._runtime import current_context
 from ...._utils import compat, pytree
 from ...._utils.arrays import get_numpy
 from ...._utils.frames import is_devshim_file, is_user_file, user_line
-from ...._utils.tensors import as_memoryview
+from ...._utils.tensors import as_pickle_buffer
 from ..events import Draws
 from ..plan import Role
 from .journal import Journal
@@ -267,7 +267,7 @@ def _typical(values: torch.Tensor) -> float:
 
 
 def _digest(generator_state: torch.Tensor) -> int:
-    return zlib.crc32(as_memoryview(generator_state.untyped_storage()))
+    return zlib.crc32(as_pickle_buffer(generator_state.untyped_storage()))
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
