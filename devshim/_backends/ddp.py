@@ -1,7 +1,7 @@
 """Recognises the parameters whose gradients torch's DDP averages, so that they aren't reduced twice.
 
 DDP leaves no mark on them. So from the moment that one of several ranks has its device, a hook notes each new wrapper.
-An older one has to be passed to `replicate`, and an optimizer's step says so.
+An older one, or its module, has to be passed to `replicate`, and an optimizer's step says so.
 """
 
 import functools

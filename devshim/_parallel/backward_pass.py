@@ -148,7 +148,8 @@ class BackwardPass:
             dense_bytes=sum([each.nbytes for each in dense.values()]),
             unreduced=mask_of([index for index in unreduced if leaves.replicated[index].grad is not None]),
             is_predictable=is_all_dense and not (self._creates_graph or graph.has_custom_functions),
-            can_overlap=not leaves.has_ddp_or_fsdp,
+            # An unseen DDP wrapper does no harm if it finishes first: the ranks' averages add up to the same sum.
+            can_overlap=not leaves.has_ddp_or_fsdp and self._registry.maybe_in_ddp.isdisjoint(leaves.replicated),
             graph_signature=graph.signature() if graph.has_custom_functions else None,
             sharded_models=frozenset([model.number for model in self._sharded_models]),
             buffers_signature=self._buffers.signature(),
@@ -174,7 +175,9 @@ class BackwardPass:
         old_grads = {}
         for index, parameter in parameters.items():
             if parameter.grad is not None and index not in self._registry.deferred:
-                old_grads[index], parameter.grad = parameter.grad, None
+                may_be_overwritten = index in self._registry.maybe_in_ddp  # It may be a view of DDP's own bucket.
+                old_grads[index] = parameter.grad.clone() if may_be_overwritten else parameter.grad
+                parameter.grad = None
         self._registry.watch(parameters)
         return old_grads
 

@@ -108,6 +108,8 @@ class Registry:
         self.deferred: Tensors = {}
         self.unreduced: set[int] = set()  # Those that autograd has given a gradient since it was last reduced.
         self.synchronized: set[int] = set()  # Those of synchronised batch normalisations.
+        # Those that something in torch held before `replicate`. It may be a DDP wrapper that devshim has not seen.
+        self.maybe_in_ddp: set[int] = set()
         self._renormalized: set[int] = set()  # Those of embeddings with `max_norm`.
         # By id, the leaves to which `backward` has given a gradient that nobody reduces.
         self.unreplicated: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
@@ -152,6 +154,8 @@ class Registry:
         if id(parameter) not in self._index_by_id:
             self._slots[self._num_slots] = slot
             self._index_by_id[id(parameter)] = self._num_slots
+            if compat.is_held_by_torch(parameter):
+                self.maybe_in_ddp.add(self._num_slots)
             self._num_slots += 1
         index = self._index_by_id[id(parameter)]
         self.watch({index: parameter})

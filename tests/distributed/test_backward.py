@@ -412,22 +412,31 @@ def test_a_ddp_model_is_not_reduced_twice(ranks, width, is_replicated):
     assert_equals_one_device(ranks, case)
 
 
-def test_a_ddp_wrapper_that_is_older_than_devshims_first_call_is_refused_until_it_is_replicated(tmp_path):
+def test_a_ddp_wrapper_that_is_older_than_devshims_first_call_is_exact_or_refused(tmp_path):
     text = f"""
-        import pytest, torch, torch.distributed as dist, devshim
+        import copy, pytest, torch, torch.distributed as dist, devshim
+        from torch import nn
 
         def main(rank):
             dist.init_process_group("gloo", "tcp://127.0.0.1:{free_port()}", rank=rank, world_size=2)
-            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-            x = devshim.split(torch.tensor([[1.0], [2.0], [6.0]]))
-            devshim.backward(model(x).mean())
+            plain = nn.Sequential(nn.Linear(4, 1100), nn.Linear(1100, 1100), nn.Linear(1100, 1))
+            options = [{{}}, {{}}, dict(gradient_as_bucket_view=True), dict(find_unused_parameters=True)]
+            models = [nn.parallel.DistributedDataParallel(copy.deepcopy(plain), **each) for each in options]
+            devshim.backward(models[0](devshim.split(batches[0])).mean())
             with pytest.raises(devshim.DevshimError, match="DDP wrapper"):
-                torch.optim.SGD(model.parameters()).step()
-            devshim.replicate(model).zero_grad()
-            devshim.backward(model(x).mean())
-            torch.optim.SGD(model.parameters()).step()
-            assert model.module.weight.grad.item() == pytest.approx(3)
+                torch.optim.SGD(models[0].parameters()).step()
 
+            for x in batches:
+                plain(x).mean().backward()
+            for model in models:
+                devshim.replicate(model if model is models[0] else model.module).zero_grad()
+                for x in batches:
+                    devshim.backward(model(devshim.split(x)).mean())
+                for parameter, expected in zip(model.parameters(), plain.parameters()):
+                    torch.testing.assert_close(parameter.grad, expected.grad)
+                torch.optim.SGD(model.parameters()).step()
+
+        batches = torch.randn(3, 7, 4)
         torch.optim.SGD([torch.ones(1)])  # Its slow imports happen once.
         torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
     """

@@ -186,7 +186,7 @@ def test_a_refusal_reaches_every_rank_of_a_large_world(ranks):
     assert "gather" in ranks.errors(devshim.DevshimError, lambda _: case(Ranked, REFUSED["rmse"][0], 9))
 
 
-@on("cpu3")
+@on("cpu2")  # The other tests that compile have paid for the compiler's import there.
 def test_a_compiled_loss_is_weighted_by_samples(ranks):
     def loss_of(step):
         compile_ = (lambda function, **_: function) if step.gather is Plain.gather else torch.compile
