@@ -19,8 +19,9 @@ def test_each_kind_of_value_gives_the_mean_over_all_samples(ranks):
     def work(_):
         averages = devshim.Averages()
         for x in devshim.loader(DataLoader(VALUES, 4)):
-            averages.add(tensor=x.mean(), number=x.mean().item(), each=x, large=x > 20, array=x.cpu().numpy())
-            averages.add(half=x.bfloat16().expand(2, -1), scalar=np.float32(x.mean().item()))
+            array = x.cpu().numpy()
+            averages.add(tensor=x.mean(), number=float(array.mean()), each=x, large=x > 20, array=array)
+            averages.add(half=x.bfloat16().expand(2, -1), scalar=np.float32(array.mean()))
             odd = x % 2 == 1
             averages.add(odd=(x * odd).sum() / odd.sum(), weight=odd.sum())  # Some shares have none, and give NaN.
         return averages.result()

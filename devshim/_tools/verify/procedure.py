@@ -36,6 +36,7 @@ from .runs import Run, Runner
 _MIN_SECONDS_WITHOUT_PROGRESS = 30.0
 _MIN_SECONDS_WITH_COMPILING = 300.0
 _MAX_FINDINGS_OF_A_KIND = 5
+_SETBACK_NOTE = "After the checkpoint, each step put the weights back to an early value, to make the metrics worse."
 _TURNED_OFF = {Fact.DROPOUT: "dropout", Fact.AUTOCAST: "autocast", Fact.WORKERS: "DataLoader workers"}
 _NOT_COMPARED = {
     Fact.COMPILE: "What torch.compile changes, at {}: it was off. devshim.backward can't read a compiled loss.",
@@ -234,17 +235,15 @@ class Procedure:
                 self._run_unbroken(nprocs, [], None)
             return
         # A best score that the checkpoint forgot shows only if the next score is worse. If none is, make it so.
-        setback = restarts[-1].point.num_updates
+        setback = max(restart.point.num_updates for restart in restarts)
         gets_worse = bool(moments_before_a_skipped_write(self._reference.main))
-        num_findings = len(self._report.findings)
         for setback_after in (None, setback) if gets_worse else (setback,):
             unbroken = self._run_unbroken(nprocs, restarts, setback_after)
             if unbroken is None:
                 self._skip("Resuming: no sound run got to a checkpoint.")
+            if unbroken is None or not self._restart_from_each(restarts, unbroken):
                 return
-            restarts = self._restart_from_each(restarts, unbroken)[-1:]
-            if not restarts or len(self._report.findings) > num_findings:
-                return
+            restarts = [restart for restart in restarts if restart.point.num_updates == setback]
 
     def _run_unbroken(self, nprocs: int, restarts: list[Restart], setback_after: int | None) -> Run | None:
         """Return the run, unless it has a fault."""
@@ -263,21 +262,24 @@ class Procedure:
             add_once(self._report.compared, f"The {run.where} with each other, with their own random numbers.")
         return run
 
-    def _restart_from_each(self, restarts: list[Restart], unbroken: Run) -> list[Restart]:
-        """Return those from which the program did resume."""
+    def _restart_from_each(self, restarts: list[Restart], unbroken: Run) -> bool:
+        """Stop at the first finding. Return whether the program did resume, and had none."""
         copies = {copy.save_point: copy for copy in unbroken.main.all(FilesCopied)}
         plan = dataclasses.replace(unbroken.plan, is_slowed=True)
-        repeat = functools.cache(lambda: self._runner.run(plan, "repeating that").main)
-        resumed, paths_never_loaded = [], set()
+        repeat = functools.cache(lambda: self._runner.run(plan, "repeating the unbroken run").main)
+        num_findings = len(self._report.findings)
+        paths_never_loaded = set()
         for index, restart in enumerate(restarts):
             if index not in copies:
                 self._skip(f"Resuming from {restart.describe()}: the run with its own random numbers didn't get there.")
-            elif restart.path not in paths_never_loaded and self._resume(restart, copies[index], unbroken, repeat):
-                resumed.append(restart)
-            else:
+            elif restart.path in paths_never_loaded or not self._resume(restart, copies[index], unbroken, repeat):
                 paths_never_loaded.add(restart.path)
                 self._skip(f"Resuming from {restart.path}: started again, the program doesn't devshim.load that file.")
-        return resumed
+            if len(self._report.findings) > num_findings:
+                if unbroken.plan.setback_after is not None:
+                    self._report.notes.append(_SETBACK_NOTE)
+                return False
+        return any(restart.path not in paths_never_loaded for restart in restarts)
 
     def _resume(self, restart: Restart, copy: FilesCopied, unbroken: Run, repeat: Callable[[], Trace]) -> bool:
         """Restart the program from one copy of its files. Return whether it loaded any of the checkpoints."""
@@ -307,16 +309,10 @@ class Procedure:
         if not comparison.program_repeats:
             self._skip("Resuming: two unbroken runs already differ. Seed every generator that the program uses.")
         elif comparison.difference or run.failure:
-            cause = explain_resumed(comparison, comparison.difference) if comparison.difference else None
-            sentence = f"{start}, after step {unbroken.main.step_after(num_saved)}: {cause or f'it {run.failure}'}"
-            if (cure := sentence.rpartition(". ")[2]) not in self._origins_reported:
-                self._origins_reported.add(cure)
-                self._add_finding(sentence)
+            cause = explain_resumed(comparison, comparison.difference) if comparison.difference else f"it {run.failure}"
+            self._add_finding(f"{start}, after step {unbroken.main.step_after(num_saved)}: {cause}")
         else:
             self._report_output(comparison, start, "the unbroken run")
-        if unbroken.plan.setback_after is not None and not self._report.ok:
-            note = "After the checkpoints, each step put the weights back to an early value, to make the metrics worse."
-            add_once(self._report.notes, note)
         return True
 
     def _describe_changes(self) -> None:

@@ -52,7 +52,8 @@ def choose_restarts(reference: Trace) -> list[Restart]:
             restarts.append(Restart(SavePoint(line, save.num_updates), save.path, moment))
     loaded_paths = paths_loaded_at_start(reference)
     restarts = [restart for restart in restarts if restart.path in loaded_paths] or restarts
-    return sorted(restarts, key=lambda restart: restart.point.num_updates)[:_MAX_RESTARTS]
+    # One in mid-epoch comes first, since it shows best what was forgotten.
+    return sorted(restarts, key=lambda each: (each.moment != _IN_MID_EPOCH, each.point.num_updates))[:_MAX_RESTARTS]
 
 
 def paths_loaded_at_start(trace: Trace) -> set[str]:

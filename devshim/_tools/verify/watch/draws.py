@@ -215,7 +215,7 @@ class DrawSteering:
         if whole is None:
             return own
         if limit is not None and recorded.limit is not None and limit != recorded.limit:
-            draws.ranges = (limit, recorded.limit) if draws.is_in_loop else None
+            draws.ranges = draws.ranges or ((limit, recorded.limit) if draws.is_in_loop else None)
             return own
         if whole.shape == own.shape and whole.dtype == own.dtype:
             return whole if draws.is_in_loop else own
