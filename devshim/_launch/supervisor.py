@@ -155,7 +155,7 @@ class Supervisor:
             self._cleanup.enter_context(contextlib.closing(OutputRelay(stream))) for stream in (sys.stdout, sys.stderr)
         ]
         if "torch._dynamo" in sys.modules or self._job.may_use_optimizer:
-            _preload_dynamo()
+            preload("torch._dynamo")
         near_end, far_end = Pipe()
         self._reaper_pipe = self._cleanup.enter_context(near_end)
         with far_end:
@@ -198,7 +198,7 @@ class Supervisor:
         elif isinstance(request, RankFinished):
             self._pickled_results[request.rank] = request.pickled_result
             if request.imported_dynamo:
-                _preload_dynamo()
+                preload("torch._dynamo")
         elif isinstance(request, RankExited):
             self._rank_exits.append(request)
         elif isinstance(request, Failure):
@@ -317,7 +317,7 @@ class Supervisor:
             return
 
 
-def _preload_dynamo() -> None:
-    """Every optimizer imports `torch._dynamo`, which takes seconds. The fork server can do that once for all ranks."""
+def preload(module: str) -> None:
+    """Have the fork server import a slow module once, for all later ranks. Every optimizer imports `torch._dynamo`."""
     if torch.accelerator.device_count() == 0:  # With a GPU, the import might start CUDA, which forbids forking.
-        _extra_imports.add("torch._dynamo")
+        _extra_imports.add(module)

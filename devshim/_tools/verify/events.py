@@ -162,6 +162,7 @@ class Ended(NamedTuple):
     was_stopped: bool  # It reached the plan's limit, and so not its own end.
     longest_pause: float  # The most seconds between two batches or steps.
     idle_optimizers: list[str]  # Where those that never stepped were made.
+    slow_imports: list[str]
 
 
 @dataclasses.dataclass

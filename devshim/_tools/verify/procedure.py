@@ -53,7 +53,7 @@ class Procedure:
         self._report = Verification()
         self._control: Trace | None = None
         self._is_reference_of_use = True  # For runs on several ranks.
-        self._origins_reported: set[str] = set()
+        self._origins_reported: set[tuple[str, bool]] = set()  # So that each backend doesn't repeat them.
 
     def verify(self, nprocs: int | None, other_backends: list[str]) -> Verification:
         self._reference = make_reference(self._runner, self._first_plan, nprocs)
@@ -196,8 +196,8 @@ class Procedure:
                 f"{start}, compared with {other}, {path} {text}. {FORGOTTEN_VALUE if is_resumed else cause}"
             )
         for origin, sentence in findings.items():
-            if origin not in self._origins_reported:
-                self._origins_reported.add(origin)
+            if (origin, is_resumed) not in self._origins_reported:
+                self._origins_reported.add((origin, is_resumed))
                 self._add_finding(sentence)
         for origin in sorted(printed.skipped):
             self._skip(f"Some numbers from {origin}: they name a rank, have no counterpart, or differ in each run.")

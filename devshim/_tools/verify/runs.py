@@ -62,6 +62,8 @@ class Runner:
         self._numbers = itertools.count(1)
 
     def run(self, plan: RunPlan, purpose: str) -> Run:
+        from ..._launch.supervisor import preload  # It can't be imported on Windows.
+
         number = next(self._numbers)
         print(f"devshim verify: run {number}, on {describe_world(plan)}: {purpose} ...", end="", file=sys.stderr)
         sys.stderr.flush()
@@ -73,6 +75,8 @@ class Runner:
         except BaseException:
             print(file=sys.stderr)
             raise
+        for module in run.main.end.slow_imports if run.main.end else ():
+            preload(module)
         outcome = "failed" if run.failure else counted(run.main.num_steps, "step")
         print(f" {outcome} ({time.monotonic() - started_at:.1f} s)", file=sys.stderr, flush=True)
         return run

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import sys
 import threading
 import time
 import traceback
@@ -32,6 +33,8 @@ from .mode import VerifyMode, turn_off_autocast
 from .output import OutputWatcher
 from .updates import UpdateWatcher
 
+# Importing one of these can take longer than a run's steps. It writes nothing, so it is safe outside the sandbox.
+_SLOW_IMPORTS = ("pandas", "scipy.stats", "sklearn", "torchvision")
 _END_CALL = Call("the end of the program")
 _SPAWN_CALL = Call("the program's own spawn()")
 
@@ -74,7 +77,10 @@ def watch_program(rank: int, plan: RunPlan, sandbox: Sandbox, fn: Callable[..., 
         journal.context.channel.barrier(_END_CALL)
     journal.is_over = True
     files.record_contents()
-    journal.write(Ended(was_stopped, journal.longest_pause, updates.idle_optimizers))
+    imported = [
+        name for name in _SLOW_IMPORTS if "-packages" in (getattr(sys.modules.get(name), "__file__", None) or "")
+    ]
+    journal.write(Ended(was_stopped, journal.longest_pause, updates.idle_optimizers, imported))
     journal.is_closed = True
 
 
