@@ -17,7 +17,9 @@ def main(arguments: list[str]) -> int:
         "devshim verify", "%(prog)s [options] (script.py | -m module) [args ...]", __doc__, allow_abbrev=False
     )
     parser.add_argument("--steps", type=int, default=20, metavar="N", help="the most steps to compare (default: 20)")
-    parser.add_argument("--nprocs", type=int, metavar="N", help="the number of ranks to compare with one (default: 3)")
+    parser.add_argument(
+        "--nprocs", type=int, metavar="N", help="the number of ranks (default: one that the batches allow)"
+    )
     parser.add_argument(
         "--backend", action="append", metavar="B", help="a backend to run on; cpu leaves out the others (default: all)"
     )

@@ -1,7 +1,7 @@
 """Slices and joins batches that are already collated, for `shard=True` on an iterable that devshim can't look into."""
 
+import collections
 import copy
-import statistics
 from collections.abc import Iterable
 from typing import Any
 
@@ -50,7 +50,7 @@ class CollatedBatch:
 def guess_num_samples(batch: Any) -> int | None:
     """Return the length that most of a batch's fields have, or None if it has none."""
     lengths = [len(leaf) for leaf in pytree.leaves(batch, _is_column) if _is_column(leaf)]
-    return statistics.mode(lengths) if lengths else None
+    return collections.Counter(lengths).most_common(1)[0][0] if lengths else None
 
 
 def refuse_list_of_samples(batch: Any) -> None:

@@ -14,13 +14,13 @@ from .._utils.errors import DevshimError
 from .._utils.rng import ForkedRNG
 from .fetch import Fetcher, Share, data_loader_for_shares
 from .generators import GeneratorSet, States, select
-from .iteration import stop_workers
 from .order import StepIndices, SweepOrder, count_steps_of_copy
 from .plan import LocalBatch, SweepPlan, TooFewSamples
 from .position import SweepProgress
 from .same_data import check_same_data, check_same_sampler
 from .set_epoch import SetEpochCaller
 from .source import DataSource
+from .workers import stop_workers
 
 # Where the loop can't tell, the sampler is run and its indices are sent this many steps at a time.
 _STEPS_PER_MESSAGE = 32

@@ -18,10 +18,10 @@ from .._utils.errors import DevshimError
 from .._utils.rng import ForkedRNG
 from . import splitting
 from .generators import GeneratorSet
-from .iteration import draw_worker_seed
 from .plan import SweepPlan, cannot_carry_on
 from .position import plain_indices
 from .source import DataSource
+from .workers import draw_worker_seed
 
 # How many of the latest indices a resumed sampler must repeat.
 _NUM_CHECKED = 8

@@ -24,8 +24,8 @@ from .._utils.rng import ForkedRNG, derive_seed, seed_cpu_generators
 from .._utils.tensors import as_pickle_buffer
 from .fetch import Fetcher, Share, data_loader_for_shares
 from .generators import GeneratorSet
-from .iteration import stop_workers
 from .source import DataSource
+from .workers import stop_workers
 
 # If only their labels can be compared, two splits of two classes agree on this many samples once in 65,000 times.
 _NUM_SAMPLES = 16

@@ -28,7 +28,7 @@ from .._utils import compat, pytree
 from .._utils.rng import derive_seed
 from .generators import is_generator
 from .plan import TooFewSamples
-from .spawned_workers import settings_for_spawned_workers
+from .workers import settings_for_spawned_workers
 
 # Reading a sample from one of these runs none of the user's code.
 _IN_MEMORY_DATASETS = (TensorDataset, torch.Tensor, list, tuple, range)

@@ -1,30 +1,20 @@
 """Gets the lambdas and classes that were made in a rank to DataLoader workers that are not forked, as on macOS."""
 
 import io
-import multiprocessing
 import pickle
 import types
 from typing import Any
 
 import torch
 
-from .._runtime import current_context
 from .._utils.arrays import is_array
 from .._utils.definitions import reduce_by_key
 from .._utils.log import log_and_ignore
 from .._utils.pickler import Pickler, is_found_by_name
 
 
-def settings_for_spawned_workers(data_loader: Any) -> dict[str, Any]:
+def stand_ins_for(data_loader: Any) -> dict[str, Any]:
     """Return stand-ins for the DataLoader's attributes that a new interpreter could not import by name."""
-    if not data_loader.num_workers or not current_context().outside_solo.was_launched:
-        return {}
-    if data_loader.multiprocessing_context is not None:
-        start_method = data_loader.multiprocessing_context.get_start_method()
-    else:
-        start_method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    if start_method == "fork":
-        return {}
     values = {name: getattr(data_loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
     return {name: _PickledByValue(value) for name, value in values.items() if _holds_local_definition(value)}
 

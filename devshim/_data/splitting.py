@@ -11,10 +11,14 @@ import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from .iteration import Failure
-
 # How far back a remainder can reach, through steps whose every rank has a batch of its own.
 _MAX_HELD_STEPS = 1024
+
+
+class Failure(NamedTuple):
+    """Stands in a stream for a batch that could not be read."""
+
+    error: Exception
 
 
 class Grouping(NamedTuple):

@@ -20,13 +20,13 @@ from .._utils.rng import ForkedRNG
 from . import splitting
 from .collated import CollatedBatch, refuse_list_of_samples
 from .generators import GLOBAL_NAMES, GeneratorSet, States, select
-from .iteration import Failure, draw_worker_seed, stop_workers
 from .plan import LocalBatch, SweepPlan, TooFewSamples, cannot_carry_on
 from .position import SweepProgress
 from .same_data import check_same_stream, checksum
 from .set_epoch import SetEpochCaller
 from .source import DataSource
-from .spawned_workers import settings_for_spawned_workers
+from .splitting import Failure
+from .workers import draw_worker_seed, settings_for_spawned_workers, stop_workers
 
 _END = object()
 _DRAWS = Call("the start of the loader's stream")

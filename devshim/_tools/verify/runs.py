@@ -60,10 +60,9 @@ class Runner:
         self._args = args
         self._sandbox = sandbox
         self._numbers = itertools.count(1)
+        self._slow_imports = {watch_program.__module__}
 
     def run(self, plan: RunPlan, purpose: str) -> Run:
-        from ..._launch.supervisor import preload  # It can't be imported on Windows.
-
         number = next(self._numbers)
         print(f"devshim verify: run {number}, on {describe_world(plan)}: {purpose} ...", end="", file=sys.stderr)
         sys.stderr.flush()
@@ -75,13 +74,16 @@ class Runner:
         except BaseException:
             print(file=sys.stderr)
             raise
-        for module in run.main.end.slow_imports if run.main.end else ():
-            preload(module)
+        self._slow_imports.update(run.main.end.slow_imports if run.main.end else ())
         outcome = "failed" if run.failure else counted(run.main.num_steps, "step")
         print(f" {outcome} ({time.monotonic() - started_at:.1f} s)", file=sys.stderr, flush=True)
         return run
 
     def _launch(self, plan: RunPlan) -> BaseException | None:
+        from ..._launch.supervisor import preload  # It can't be imported on Windows.
+
+        for module in self._slow_imports:
+            preload(module)
         # This drops what a launch prints before the ranks are watched, such as its start-up line.
         quiet_stdout = contextlib.redirect_stdout(io.StringIO())
         quiet_stderr = contextlib.redirect_stderr(io.StringIO())

@@ -1,17 +1,28 @@
-"""What a DataLoader does at the start and at the end of a pass."""
+"""Starts and stops a DataLoader's workers, as the DataLoader itself would."""
 
-from typing import Any, NamedTuple
+import multiprocessing
+from typing import Any
 
 import torch
 
+from .._runtime import current_context
 from .._utils import compat
 from .._utils.rng import ForkedRNG
 
 
-class Failure(NamedTuple):
-    """Stands in a stream for a batch that could not be read."""
+def settings_for_spawned_workers(data_loader: Any) -> dict[str, Any]:
+    """Return the attributes that a launched rank's DataLoader needs if its workers are not forked."""
+    if not data_loader.num_workers or not current_context().outside_solo.was_launched:
+        return {}
+    if data_loader.multiprocessing_context is not None:
+        start_method = data_loader.multiprocessing_context.get_start_method()
+    else:
+        start_method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    if start_method == "fork":
+        return {}
+    from .spawned_workers import stand_ins_for  # It needs cloudpickle, which is slow to import.
 
-    error: Exception
+    return stand_ins_for(data_loader)
 
 
 def draw_worker_seed(data_loader: Any) -> None:
