@@ -3,6 +3,7 @@
 import enum
 import functools
 import math
+import operator
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -174,10 +175,12 @@ class Comparison:
         def gap(number: int) -> float:
             return max(_gaps(Subject.GRADIENTS, *pairs[number]))
 
-        def kind(update: Update) -> object:
-            return update.optimizer, [summary.shape[:1] for summary in update.inputs]
+        def kind(update: Update, expected: Update) -> object:
+            """Steps are alike if the shares have the same size, and the same dimensions are cut."""
+            shapes = [(own.shape, whole.shape) for own, whole in zip(update.inputs, expected.inputs)]
+            return update.optimizer, [(own[0], list(map(operator.eq, own, whole))) for own, whole in shapes]
 
-        alike = [number for number, pair in enumerate(pairs) if kind(pair[0]) == kind(pairs[index][0])]
+        alike = [number for number, pair in enumerate(pairs) if kind(*pair) == kind(*pairs[index])]
         differs = [gap(number) > self._tolerance(Subject.GRADIENTS, number) for number in alike]
         is_small = self._tolerance(Subject.GRADIENTS, index) < gap(index) <= _LARGEST_TIE
         return is_small and len(differs) >= _MIN_STEPS_TO_SPOT_A_TIE and 3 * sum(differs) < len(differs)

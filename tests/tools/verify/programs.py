@@ -233,7 +233,7 @@ def tokens(rank, fault=None):
     devshim.seed(0)
     model = devshim.replicate(nn.ModuleList([nn.Embedding(9, 8), nn.GRU(8, 9, 2, batch_first=True, dropout=0.5)]))
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    sentences = [torch.arange(1 + index % 3, 4 + index % 6) for index in range(80)]
+    sentences = [torch.arange(1 + index % 3, 5 + index % 5) for index in range(80)]
 
     def pad(batch):
         return nn.utils.rnn.pad_sequence(batch, batch_first=True)

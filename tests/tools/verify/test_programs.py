@@ -22,10 +22,10 @@ def _in_empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", CORRECT_IN_SUITE)
 def test_a_correct_program_has_no_finding(name):
-    report = verify_case(CORRECT[name], steps=5, nprocs=CORRECT_IN_SUITE[name])
+    report = verify_case(CORRECT[name], steps=6, nprocs=CORRECT_IN_SUITE[name])
     assert report.findings == []
     assert report.ok
-    assert any(re.match("On 2 cpu ranks: 5 steps", sentence) for sentence in report.compared)
+    assert any(re.match("On 2 cpu ranks: 6 steps", sentence) for sentence in report.compared)
     was_resumed = any(sentence.startswith("Resumed") for sentence in report.compared)
     assert was_resumed == (name == "results")
 
@@ -33,7 +33,7 @@ def test_a_correct_program_has_no_finding(name):
 @pytest.mark.parametrize("name", FAULTY_IN_SUITE)
 def test_a_fault_has_one_finding_with_its_cause(name):
     case, pattern = FAULTY[name]
-    report = verify_case(case, steps=5, nprocs=FAULTY_IN_SUITE[name])
+    report = verify_case(case, steps=6, nprocs=FAULTY_IN_SUITE[name])
     assert not report.ok
     [finding] = report.findings
     assert re.search(pattern, finding)
