@@ -1,6 +1,5 @@
 """Starting a sharded run, and getting its results back."""
 
-import re
 
 import pytest
 import torch
@@ -61,4 +60,6 @@ def test_verify_compares_fsdp_and_spmd_with_one_device():
     report = devshim.verify(two_steps, nprocs=2, backends=["xla"], sharded=True)
     assert report.findings == []
     for backend in ("cpu", "xla"):
-        assert any(re.match(f"2 steps .* {backend} .*sharded", line) for line in report.compared), report.compared
+        assert any(line.startswith(f"On 2 {backend} ranks, sharded: 2 steps") for line in report.compared), (
+            report.compared
+        )
