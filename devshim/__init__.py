@@ -74,7 +74,7 @@ if not TYPE_CHECKING:  # A type checker would take any misspelt name for one tha
         return sorted({*globals(), *__all__})
 
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Averages",

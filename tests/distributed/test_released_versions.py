@@ -83,3 +83,15 @@ def test_loader_states_of_version_3(ranks):
         for steps_taken, state in recorded["states"].items():
             assert state["version"] == 3
             assert ranks.run(steps_left, name, state)[0] == recorded["steps"][steps_taken:], name
+
+
+@on("cpu1 cpu3")
+def test_averages_of_version_1(ranks):
+    """Two ranks saved it. They had losses of 1 and 2 with weights of 1 and 3, and 3 of 4 answers right."""
+
+    def work(_):
+        averages = devshim.Averages()
+        devshim.load(FOLDER / "averages_version_1.pt", into={"averages": averages})
+        return averages.result()
+
+    assert ranks.run(work) == [{"loss": 1.75, "correct": 0.75}] * ranks.size
