@@ -1,6 +1,5 @@
 """Starting a sharded run, and getting its results back."""
 
-
 import pytest
 import torch
 from torch.utils.data import DataLoader
