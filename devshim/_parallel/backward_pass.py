@@ -106,7 +106,8 @@ class BackwardPass:
             reached = self._sum_the_rest(candidates, reducer.sums)
         registry.unreduced.difference_update(reached)
         for index, grad in reducer.sums.items():
-            candidates[index].grad = grad if index in reached else None
+            if index in reached:
+                reached[index].grad = grad
         for index, old in old_grads.items():
             if self._sync or context.rank == 0 or index not in reached:  # In a sum to come, it must count once.
                 candidates[index].grad = _add_gradients(old, candidates[index].grad)
@@ -137,14 +138,15 @@ class BackwardPass:
         dense = {} if self._creates_graph else leaves.dense | _dense_among(deferred)
         is_all_dense = len(leaves.dense) == len(leaves.replicated) and deferred.keys() <= dense.keys()
         unreduced = self._registry.unreduced & leaves.replicated.keys()
+        reached = mask_of(leaves.replicated.keys() | self._deferred)
         is_idle = isinstance(self._weight, float) and self._weight == 0
         return RankSummary(
             weight=self._weight if isinstance(self._weight, float) else None,
             num_samples=self._batch.num_samples,
             loss=self._means.summary() if self._means else None,
             is_weighted_whole=self._means is None and graph.root is not None and not is_idle,
-            reached=mask_of(leaves.replicated.keys() | self._deferred),
-            dense=mask_of(dense),
+            reached=reached,
+            dense=reached if len(dense) == reached.bit_count() else mask_of(dense),
             dense_bytes=sum([each.nbytes for each in dense.values()]),
             unreduced=mask_of([index for index in unreduced if leaves.replicated[index].grad is not None]),
             is_predictable=is_all_dense and not (self._creates_graph or graph.has_custom_functions),

@@ -19,7 +19,7 @@ from .._runtime import Call, RankContext
 from .._utils import compat
 from .._utils.tensors import is_sharded, overwrite
 from .agreement import Agreement
-from .batch_norm import is_synchronized
+from .batch_norm import SynchronizedForward, is_synchronized
 from .shares import Contribution
 
 _MAX_SMALL_BYTES = 256 << 10
@@ -65,19 +65,24 @@ class BufferSync:
         self._buffers: dict[_Key, _Buffer] = {}
         self._packed: list[tuple[list[_Key], bool]] = []  # For each flat tensor, its buffers and whether it is a mean.
         self._synchronized: list[tuple[int, nn.Module]] = []  # Their statistics are equal on all ranks already.
+        self._ran_alone: list[SynchronizedForward] = []  # In `solo()`, these have changed one rank's statistics.
         for number, module in modules:
-            if is_synchronized(module) and not vars(module)["forward"].has_run_alone:
-                self._synchronized.append((number, module))
+            if not is_synchronized(module):
+                self._add_buffers_of(number, module, can_average=True)
+            elif (forward := vars(module)["forward"]).has_run_alone:
+                self._ran_alone.append(forward)
+                self._add_buffers_of(number, module, can_average=False)
             else:
-                self._add_buffers_of(number, module)
+                self._synchronized.append((number, module))
 
-    def _add_buffers_of(self, number: int, module: nn.Module) -> None:
+    def _add_buffers_of(self, number: int, module: nn.Module, can_average: bool) -> None:
+        is_training = module.training
         for name, tensor in compat.own_buffers(module).items():
             if tensor is None or not _can_synchronize(tensor):
                 continue
-            is_statistic = module.training and name in _AVERAGED_NAMES
-            if is_statistic or (module.training and tensor.nbytes <= _MAX_SMALL_BYTES):
-                is_averaged = is_statistic and tensor.is_floating_point() and not is_synchronized(module)
+            is_statistic = name in _AVERAGED_NAMES
+            if is_training and (is_statistic or tensor.nbytes <= _MAX_SMALL_BYTES):
+                is_averaged = can_average and is_statistic and tensor.is_floating_point()
                 self._buffers[number, name] = _Buffer(tensor, module, None, True, is_averaged)
             else:
                 history = self._context.state(_Histories).setdefault(module, {})
@@ -124,8 +129,8 @@ class BufferSync:
         for (_, name), buffer in self._buffers.items():
             if buffer.history is not None and buffer.history.get(name, ()) is not None:
                 buffer.history[name] = _stamp(buffer.tensor)
-            if is_synchronized(buffer.module):
-                vars(buffer.module)["forward"].has_run_alone = False
+        for forward in self._ran_alone:
+            forward.has_run_alone = False
 
     def _agree_on_buffers(self, call: Call, compare_checksums: bool) -> dict[_Key, bool]:
         """Return the buffers to synchronise, each with whether it is averaged."""

@@ -49,17 +49,16 @@ class Graph:
                     seen.add(child)
                     nodes.append(child)
         for node in [node for node in nodes if type(node) not in _plain_types]:
-            self._visit(node)
-
-    def _visit(self, node: Any) -> None:
-        operator = operator_of(node)
-        if operator == "AccumulateGrad":
-            leaf = node.variable
-            if leaf.requires_grad:  # It may have been frozen since the forward pass.
+            if type(node).__name__ != "AccumulateGrad":
+                self._visit(node)
+            elif (leaf := node.variable).requires_grad:  # It may have been frozen since the forward pass.
                 self.leaves[node] = leaf
                 if leaf.layout is not torch.strided:
                     self.sparse_leaf_ids.add(id(leaf))
-        elif is_custom_function(node):
+
+    def _visit(self, node: Any) -> None:
+        operator = operator_of(node)
+        if is_custom_function(node):
             if is_collective(node):
                 self.collectives[node] = node.call_name
             elif operator != _COMPILED:
