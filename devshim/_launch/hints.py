@@ -2,10 +2,10 @@
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._runtime import RankContext
 from .._runtime.loaders import ResumeNotes
+from .._utils.step_hooks import call_before_steps
 
 # Each table has the cures by what the error's message contains.
 _ON_ANY_RANK = {
@@ -63,9 +63,9 @@ def warn_if_trained_on_cpu(context: RankContext, parameters: list[nn.Parameter])
         return
     ids = set(map(id, parameters))
 
-    def check_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def check_step(optimizer: torch.optim.Optimizer) -> None:
         first = next((parameter for group in optimizer.param_groups for parameter in group["params"]), None)
-        if not torch.compiler.is_compiling() and first is not None and first.is_cpu and id(first) in ids:
+        if first is not None and first.is_cpu and id(first) in ids:
             context.warn_once(
                 "model left on the CPU",
                 f"An optimizer is training a model on the CPU that was made outside the spawned function, so "
@@ -73,4 +73,4 @@ def warn_if_trained_on_cpu(context: RankContext, parameters: list[nn.Parameter])
                 f"out spawn(), and start the script with `devshim run --backend {context.backend.name} script.py`.",
             )
 
-    register_optimizer_step_pre_hook(check_step)
+    call_before_steps(check_step)

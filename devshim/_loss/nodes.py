@@ -118,7 +118,7 @@ def denominator_of(mean: Reduction, is_lazy: bool) -> float | torch.Tensor:
     return (is_counted if class_weights is None else class_weights[target * is_counted] * is_counted).sum()
 
 
-def find_beneath(root: Any, is_wanted: Callable[[Any], bool]) -> Any:
+def find_beneath(root: Any, is_wanted: Callable[[Any], bool], stop_at: Callable[[Any], bool] | None = None) -> Any:
     """Return `root` or a node beneath it that is wanted, or None."""
     seen = {root}
     stack = [root]
@@ -126,6 +126,8 @@ def find_beneath(root: Any, is_wanted: Callable[[Any], bool]) -> Any:
         node = stack.pop()
         if is_wanted(node):
             return node
+        if stop_at is not None and stop_at(node):
+            continue
         for child, _ in node.next_functions:
             if child is not None and child not in seen:
                 seen.add(child)

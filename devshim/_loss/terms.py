@@ -228,6 +228,8 @@ class LossReader:
             return bool(reduction.shape)
         if 0 not in reduction.dims or operator_of(reduction.source) == "Stack":
             return False
+        if self._has_gathers and _comes_from_gathers_alone(reduction.node):
+            return True  # It has no dimension for this rank's samples, whatever its sizes are.
         known = self._layouts
         key = (operator_of(reduction.node), reduction.dims, len(reduction.shape))
         if self._num_samples in reduction.kept_sizes and self._num_samples in reduction.reduced_sizes:
@@ -263,6 +265,15 @@ class LossReader:
                 return False
             node = child
         return self._num_samples in term.path.sizes and not has_seen_share
+
+
+def _comes_from_gathers_alone(root: Any) -> bool:
+    """Whether every path from `root` ends in a gather, and none picks rows from it."""
+
+    def is_local(node: Any) -> bool:
+        return operator_of(node) in (*_SELECTING, "Index", "IndexSelect", "AccumulateGrad")
+
+    return find_beneath(root, is_local, stop_at=is_gather) is None
 
 
 def _as_divisor(value: Any) -> Divisor:

@@ -64,13 +64,10 @@ class ShardedModelGuard:
                 trainable[0].register_post_accumulate_grad_hook(self._refuse_plain_backward)
 
     def _refuse_plain_backward(self, parameter: torch.Tensor) -> None:
-        if self._is_in_devshim_backward:
-            return
-        batch = current_batches(self._context).latest
-        if batch is not None and batch.global_size and batch.global_size % self._context.world_size:
+        if not self._is_in_devshim_backward and current_batches(self._context).latest is not None:
             raise DevshimError(
-                f"The ranks have unequal shares of this batch of {batch.global_size} samples, but loss.backward() "
-                "gives their gradients equal weights. Call devshim.backward(loss) in its place."
+                "loss.backward() on a sharded model gives the ranks' gradients equal weights, which is wrong for "
+                "unequal shares and for a mean over tokens. Call devshim.backward(loss) in its place."
             )
 
     def _mark_outputs(self, index: int, block: nn.Module, args: Any, output: Any) -> None:

@@ -151,6 +151,11 @@ def test_exact_on_xla(ranks, name):
     assert_equals_one_device(ranks, case, EXACT[name], 5)
 
 
+@on("cpu3")
+def test_a_gathered_term_with_as_many_classes_as_one_rank_has_samples(ranks):
+    assert_equals_one_device(ranks, case, EXACT["gathered dice"], 3 * CLASSES - 2)
+
+
 @on("cpu2 cpu8")
 def test_a_causal_language_models_loss(ranks):
     assert_equals_one_device(ranks, case, EXACT["shifted labels"], 8, [2, 5] * 3 + [0, 1])

@@ -223,14 +223,14 @@ def test_a_loop_that_loads_whole_weights_evaluates_first_and_logs_the_norm(ranks
 
 
 @on("cpu3")
-def test_torchs_own_backward_is_refused_once_the_shares_are_unequal(ranks):
+def test_torchs_own_backward_is_refused_on_equal_shares_too(ranks):
     def steps(rank):
         model = devshim.shard(LanguageModel())
-        for ids in devshim.loader(DataLoader(sentences(10), 6)):
+        for ids in devshim.loader(DataLoader(sentences(6), 6)):
             next_token_loss(model, ids).backward()
 
     message = ranks.errors(devshim.DevshimError, steps)
-    assert "batch of 4 samples" in message and "devshim.backward(loss)" in message
+    assert "mean over tokens" in message and "devshim.backward(loss)" in message
 
 
 @on("cpu3 spmd4")
