@@ -50,6 +50,7 @@ class SweepOrder:
         self._grouping = grouping_of(source)
         self._num_settled = source.num_settled_batches(plan.num_shards)
         self._num_calls = 0
+        self._num_steps = plan.progress.steps
         self._is_repeating = not plan.is_new
         self._sampled_ahead: collections.deque[list[Any]] = collections.deque()
         self._seeded = ForkedRNG(plan.progress.seed, source.torch_generators) if self._record is None else None
@@ -82,11 +83,21 @@ class SweepOrder:
         step = next(self._steps, None)
         if step is None:
             return None
+        self._num_steps += 1
+        if self._num_steps == self._plan.last_step:
+            step = self._as_short_as_the_last(step)
         joined, self._leftover = self._leftover + step, []
         shares = splitting.share_out(joined, self._plan.num_shards, self._grouping)
         if self._is_one_step_ahead:
             self._attributes = _describe_attributes(self._source.samplers)
         return StepIndices(splitting.count_samples(step), shares, step[-1][-_NUM_CHECKED:])
+
+    def _as_short_as_the_last(self, step: list[list[Any]]) -> list[list[Any]]:
+        source, num_shards = self._source, self._plan.num_shards
+        if source.fixed_batching is None or source.fixed_batching.drop_last or len(step) > 1:
+            return step
+        size = (source.num_samples() or 0) % source.global_batch_size(num_shards)
+        return [step[0][:size]] if size >= source.min_step_size(num_shards) else step
 
     def _start_sampler(self) -> Iterator[Any]:
         batches = self._iterate_sampler()

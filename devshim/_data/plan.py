@@ -22,6 +22,7 @@ class SweepPlan:
     shared_generators: frozenset[str] = frozenset()  # Those that were in the same state as rank 0's.
     skip_samples: int = 0  # A resume skips samples where the world size may have changed, and otherwise steps.
     skip_steps: int = 0
+    last_step: int | None = None  # If a tool ends the sweep early, this step stands for its last.
     leftover: SweepProgress | None = None  # An earlier sweep, whose last few samples join the first step.
 
     @property

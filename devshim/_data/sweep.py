@@ -12,6 +12,7 @@ from .._ops.to_device import choose_target
 from .._runtime import Call, RankContext
 from .._runtime.control import ControlChannel, SingleRankChannel
 from .._runtime.control.messages import START_OF_PASS
+from .._runtime.hooks import TOOL_HOOKS
 from .._utils import compat
 from .._utils.rng import derive_seed
 from .generators import DrawRecord, GeneratorSet, States, select
@@ -168,7 +169,8 @@ class SweepOpener:
         channel = context.channel if source.is_split else SingleRankChannel()
         plan = self._agree(channel, SweepPlan(progress, is_new, context.rank, channel, source.prefetch_steps))
         if source.is_split:
-            plan = dataclasses.replace(plan, skip_samples=progress.samples, leftover=leftover)
+            last_step = None if self.options.steps else TOOL_HOOKS.max_steps_per_pass
+            plan = dataclasses.replace(plan, skip_samples=progress.samples, leftover=leftover, last_step=last_step)
         elif source.is_indexed:
             plan = _plan_for_own_indices(context, source, plan)
         else:

@@ -39,10 +39,10 @@ class Tracker:
         self._all = context.state(AllPasses)
         watch_steps_while_alive(self)
 
-        self._main: Pass | None = None  # The last pass that counted.
-        self._position = position  # While `_main` is open, that has the loader's position instead.
+        self._counted: Pass | None = None  # The last pass that counted.
+        self._position = position  # While `_counted` is open, that has the loader's position instead.
         self._phase = Phase.BETWEEN
-        self._reading: list[Pass] = []  # The open passes that may count. The last of them gave a batch last.
+        self._candidates: list[Pass] = []  # The open passes that may count. The last of them gave a batch last.
         self._has_untrained_steps = False  # As accumulation with a plain `loss.backward()` has.
 
         # What a resumed run will be told.
@@ -54,36 +54,36 @@ class Tracker:
         self._passes_between_epochs = 0
 
     @property
-    def _open_main(self) -> Pass | None:
-        return self._main if self._main is not None and self._main.is_open else None
+    def _open_counted(self) -> Pass | None:
+        return self._counted if self._counted is not None and self._counted.is_open else None
 
     def has_open_pass(self) -> bool:
         return any(each.owner is self for each in self._all.open)
 
     def is_inside_counted_pass(self) -> bool:
         self._all.note_training(self._training)
-        return (main := self._open_main) is not None and not main.is_at_end()
+        return (counted := self._open_counted) is not None and not counted.is_at_end()
 
     def current(self) -> tuple[int, Phase, Position]:
         """Return the loader's epoch and position."""
         self._all.note_training(self._training)
-        if (main := self._open_main) is None:
+        if (counted := self._open_counted) is None:
             return self.epochs_finished, self._phase, self._position
-        if not (is_at_end := main.is_at_end()):
+        if not (is_at_end := counted.is_at_end()):
             return (
                 self.epochs_finished,
                 Phase.INSIDE_UNKNOWN_LENGTH if is_at_end is None else Phase.INSIDE,
-                main.position,
+                counted.position,
             )
         if self._facts.counts_its_steps:
-            return self.epochs_finished + 1, Phase.BETWEEN, self._next_start(main.position)
-        return self.epochs_finished, Phase.LAST_BATCH, main.position
+            return self.epochs_finished + 1, Phase.BETWEEN, self._next_start(counted.position)
+        return self.epochs_finished, Phase.LAST_BATCH, counted.position
 
     def correct_length(self, expected: int) -> int:
         """Return the length of a pass whose steps depend on its order, so that its last step is known as that."""
-        if not self._reading or (is_at_end := self._reading[-1].is_at_end()) is None:
+        if not self._candidates or (is_at_end := self._candidates[-1].is_at_end()) is None:
             return expected
-        step = self._reading[-1].position.step
+        step = self._candidates[-1].position.step
         return step if is_at_end else max(expected, step + 1)
 
     def _next_start(self, position: Position) -> Position:
@@ -99,7 +99,7 @@ class Tracker:
             if not self.resume.has_rest:
                 self._position, self._phase = new.position, Phase.BETWEEN
         self._all.add(new)
-        self.watch.on_begin(new, self._main)
+        self.watch.on_begin(new, self._counted)
         return new
 
     def is_first_to_resume(self, current: Pass) -> bool:
@@ -123,8 +123,8 @@ class Tracker:
         current.has_zip_ended = False
         current.thread = threading.get_ident()
         self.step = current.position.step - 1
-        if not self._reading or self._reading[-1] is not current:
-            self._reading = [*(other for other in self._reading if other is not current), current]
+        if not self._candidates or self._candidates[-1] is not current:
+            self._candidates = [*(other for other in self._candidates if other is not current), current]
         if current.num_batches == 1:
             self._num_peeks += 1
             self._all.on_first_batch(current)
@@ -137,9 +137,9 @@ class Tracker:
 
     def on_training(self) -> None:
         """Training belongs to the open pass that gave a batch last. A peek is no rival to a pass that counts."""
-        if self._reading:
-            main, latest = self._open_main, self._reading[-1]
-            self._count_as_trained(main if main is not None and latest.num_batches < 2 else latest)
+        if self._candidates:
+            counted, latest = self._open_counted, self._candidates[-1]
+            self._count_as_trained(counted if counted is not None and latest.num_batches < 2 else latest)
 
     def _count_as_trained(self, current: Pass) -> None:
         if current.is_trained_on:
@@ -152,10 +152,10 @@ class Tracker:
         self.watch.on_training(current)
 
     def _count(self, current: Pass) -> None:
-        if (main := self._open_main) is not None:
-            self.close(main, is_still_held=True)
-        if self._main is not None and self._phase is Phase.LEFT:
-            self.watch.on_pass_after_one_left_early(self._main, self._facts.trains)
+        if (counted := self._open_counted) is not None:
+            self.close(counted, is_still_held=True)
+        if self._counted is not None and self._phase is Phase.LEFT:
+            self.watch.on_pass_after_one_left_early(self._counted, self._facts.trains)
         if not self._has_counted:
             peeks, longer_passes = current.passes_before
             is_first_anywhere = self._all.last_counted < self._first_number
@@ -163,12 +163,12 @@ class Tracker:
             self._facts = self._facts._replace(
                 peeks_before=peeks, longer_passes_before=longer_passes, repeated_passes=repeated_passes
             )
-        elif self._main is not None:
+        elif self._counted is not None:
             self._passes_between_epochs = current.number - self._number_at_last_end
         current.counts = self._has_counted = True
         self._all.last_counted = max(self._all.last_counted, current.number)
-        self._main = current
-        self._reading = [current]
+        self._counted = current
+        self._candidates = [current]
         self._phase = Phase.BETWEEN
         if self.resume is not None:
             self.resume.has_rest = False
@@ -194,7 +194,7 @@ class Tracker:
     def finish(self, current: Pass) -> None:
         if self._has_rest(current):
             self._count(current)
-        if current is self._main:
+        if current is self._counted:
             self.epochs_finished += 1
             self._position, self._phase = self._next_start(current.position), Phase.BETWEEN
         self._remove(current)
@@ -209,44 +209,44 @@ class Tracker:
             return
         if current.has_zip_ended:
             self.finish(current)
-        elif current is self._main and current.is_at_end():
+        elif current is self._counted and current.is_at_end():
             later = (other for other in self._all.open if other.owner is self and other.number > current.number)
             if is_still_held or any(other.num_batches == 0 for other in later):
                 self._facts = self._facts._replace(counts_its_steps=True)
             self.finish(current)
         else:
-            if current is self._main:
+            if current is self._counted:
                 self._position, self._phase = current.position, Phase.LEFT
             self._remove(current)
 
     def _remove(self, current: Pass) -> None:
         self._all.remove(current)
-        if current in self._reading:
-            self._reading.remove(current)
-        if current is self._main:
+        if current in self._candidates:
+            self._candidates.remove(current)
+        if current is self._counted:
             self._number_at_last_end = self._all.num_begun
             return
         if self._keeps_sweep and not self._can_go_back and current.num_batches:  # What it has read is gone.
             self._position = self._position._replace(sweep=current.position.sweep)
         if current.num_batches:
-            self.step = self._position.step if self._main is None else self._main.position.step - 1
+            self.step = self._position.step if self._counted is None else self._counted.position.step - 1
 
     def may_count_a_save(self) -> bool:
         """Whether a `save` that doesn't write would change anything, so that it is worth looking for this loader."""
         self._all.note_training(self._training)
-        is_undecided = bool(self._reading) and not self._reading[-1].counts
+        is_undecided = bool(self._candidates) and not self._candidates[-1].counts
         return (
             is_undecided or self.watch.is_watching_batches or (not self.watch.is_saved and bool(self.watch.problem()))
         )
 
     def note_save(self) -> None:
         self._all.note_training(self._training)
-        if self._reading and self._open_main is None and not (latest := self._reading[-1]).is_expected_idle:
+        if self._candidates and self._open_counted is None and not (latest := self._candidates[-1]).is_expected_idle:
             latest.was_saved = True
             # Where each step trains, one untrained batch is a peek's whose iterator was kept, until another follows.
             if latest.num_batches > 1 or self._has_untrained_steps or not self._facts.trains:
                 self._count(latest)
-        self.watch.on_save(None if self.current()[1] is Phase.BETWEEN else self._open_main)
+        self.watch.on_save(None if self.current()[1] is Phase.BETWEEN else self._open_counted)
 
     def describe(self, state: SavedState) -> SavedState:
         """Return `state` with this tracker's part of it."""
@@ -262,8 +262,8 @@ class Tracker:
         self.epochs_finished, self._phase, self._position = state.epoch, state.phase, state.position
         self.step = state.position.step
         self._facts = state.loop
-        self._main = None
-        self._reading = []
+        self._counted = None
+        self._candidates = []
         self.resume = Resume(self._context, state, self._can_go_back)
         self.watch.on_load(self.resume)
         last_repeated = self._first_number + state.loop.repeated_passes - 1

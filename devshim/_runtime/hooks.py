@@ -47,7 +47,7 @@ class GivenBatch(NamedTuple):
 class ToolHooks:
     """How a tool such as `verify` watches and steers a whole process. There is one instance, `TOOL_HOOKS`."""
 
-    # A loader's pass ends after this many steps, as if the data had run out.
+    # A loader's pass ends after this many steps, as if the data had run out. A short last batch stays short.
     max_steps_per_pass: int | None = None
     # Called with each batch that a loader or `split` gives to the loop.
     on_batch: Callable[[GivenBatch], None] | None = None

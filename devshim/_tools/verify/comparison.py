@@ -62,6 +62,7 @@ class Comparison:
         self.expected = expected
         self.control = control
         self.skipped_updates = skipped_updates
+        self.steps_with_ties: set[int] = set()  # Those before `difference` whose small one was put down to rounding.
         self._resolution = max((update.resolution for update in expected[0].updates), default=0)
         self._is_exact = run.plan.role is Role.NATURAL
         pairs = zip(control.updates, expected[0].updates) if control else ()
@@ -134,10 +135,14 @@ class Comparison:
         for name, value in update.settings.items():
             expected_value = expected.settings.get(name, value)
             if not math.isclose(value, expected_value, rel_tol=_TOLERANCE) and not self._scales_its_rate(name):
-                text = f"the {name} is {value:g} in place of {expected_value:g}"
+                text = f"the {name} " + (
+                    "differ" if "future" in name else f"is {value:g} in place of {expected_value:g}"
+                )
                 return Difference(Subject.SETTING, index, rank, text, name)
-        if (names := self._name_differing(Subject.GRADIENTS, index, update, expected)) and not self._is_a_tie(index):
-            return Difference(Subject.GRADIENTS, index, rank, f"the gradients of {names}")
+        if names := self._name_differing(Subject.GRADIENTS, index, update, expected):
+            if not self._is_a_tie(index):
+                return Difference(Subject.GRADIENTS, index, rank, f"the gradients of {names}")
+            self.steps_with_ties.add(update.step)
         return None
 
     def _scales_its_rate(self, setting: str) -> bool:
@@ -183,7 +188,9 @@ class Comparison:
         alike = [number for number, pair in enumerate(pairs) if kind(*pair) == kind(*pairs[index])]
         differs = [gap(number) > self._tolerance(Subject.GRADIENTS, number) for number in alike]
         is_small = self._tolerance(Subject.GRADIENTS, index) < gap(index) <= _LARGEST_TIE
-        return is_small and len(differs) >= _MIN_STEPS_TO_SPOT_A_TIE and 3 * sum(differs) < len(differs)
+        # The control's larger disturbance meets more ties. If it has met none, a second one is no chance.
+        is_likely = sum(differs) == 1 or max(self._noise(Subject.GRADIENTS), default=0) > _TOLERANCE
+        return is_small and is_likely and len(differs) >= _MIN_STEPS_TO_SPOT_A_TIE and 3 * sum(differs) < len(differs)
 
     def _compare_lengths(self) -> Difference | None:
         actual, expected = self.run.main, self.expected[0]

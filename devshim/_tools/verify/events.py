@@ -98,6 +98,7 @@ class Save(NamedTuple):
 
 
 class SavedFile(NamedTuple):
+    line: str
     checksum: bytes | None
     num_updates: int
 
@@ -128,7 +129,7 @@ class FinalFile(NamedTuple):
     lines: list[str]  # A text's lines, less those from before the first update. For a checkpoint, its numbers.
     tensors: dict[str, tuple[tuple[int, ...], torch.Tensor]]  # Each one's shape and sketch.
     checksum: int | None  # Only for a file whose format is unknown.
-    is_appended: bool  # It begins with what a resumed run found there.
+    is_appended: bool | None = None  # Whether it begins with the text that a resumed run found there, if it found one.
 
 
 class Observed(NamedTuple):

@@ -1,10 +1,11 @@
 """Compares the files that two runs have written."""
 
-import collections
+import os
 from collections.abc import Iterator
 
 from ..._utils.text import counted
 from .events import FinalFile, Trace, Wrote
+from .hiding import without_numbers
 from .printed import NAMES_A_RANK, Line, NumberComparison, parse
 from .summaries import distances
 
@@ -18,7 +19,7 @@ class FileComparison:
 
     Attributes:
         differences: By path. Each completes a sentence that begins with the path.
-        skipped: The paths that differ, but may.
+        skipped: By path, why a difference in it was not judged.
     """
 
     def __init__(
@@ -27,38 +28,44 @@ class FileComparison:
         self._tolerance, self._nprocs, self._is_exact = tolerance, nprocs, is_exact
         paths = _paths_written_in_training(actual) | _paths_written_in_training(expected)
         files, expected_files, control_files = (_by_path(trace) for trace in (actual, expected, control or expected))
-        names_repeat = control_files.keys() == expected_files.keys()
         self.compared: list[str] = []
         self.differences: dict[str, str] = {}
-        self.skipped: set[str] = set()
-        for path in sorted(paths & (files.keys() | expected_files.keys())):
-            if path not in expected_files:
-                if is_exact and names_repeat:
-                    self.differences[path] = "is written, and the other run doesn't write it"
-            elif path not in control_files:
-                self.skipped.add(path)
-            elif path not in files:
-                self.differences[path] = "is not written"
+        self.skipped: dict[str, str] = {}
+        missing, extra = (expected_files.keys() - files.keys()) & paths, (files.keys() - expected_files.keys()) & paths
+        # A name may hold a rounded metric, or the number of a run that counts its starts.
+        renamed = set(map(without_numbers, missing)) & set(map(without_numbers, extra))
+        folders = {os.path.dirname(path) for path in expected_files}
+        for path in sorted(missing | extra if is_exact else missing):
+            is_in_new_folder = os.path.dirname(path) not in folders
+            names_repeat = path in control_files if path in missing else control_files.keys() == expected_files.keys()
+            if not names_repeat or is_in_new_folder or without_numbers(path) in renamed:
+                self.skipped[path] = "only one of the runs has a file of that name"
             else:
-                self.compared.append(path)
-                if difference := next(self._compare(files[path], expected_files[path], control_files[path]), None):
-                    self.differences[path] = difference
+                self.differences[path] = "is not written" if path in missing else "is written, and should not be"
+        for path in sorted(paths & files.keys() & expected_files.keys() & control_files.keys()):
+            self.compared.append(path)
+            if difference := next(self._compare(files[path], expected_files[path], control_files[path]), None):
+                self.differences[path] = difference
 
     def _compare(self, actual: FinalFile, expected: FinalFile, control: FinalFile) -> Iterator[str]:
         if actual.checksum != expected.checksum:
             if self._is_exact and control.checksum == expected.checksum:
                 yield "has other contents"
-            self.skipped.add(actual.path)
+            self.skipped[actual.path] = "its bytes differ, and its format is unknown"
             return
         noise = _tensor_gaps(control, expected)
         for name, gap in _tensor_gaps(actual, expected).items():
             if gap > max(self._tolerance, 3 * noise[name]):
                 shape, expected_shape = actual.tensors.get(name, [None])[0], expected.tensors[name][0]
-                yield f"has other values in {name}" + f", of shape {shape} for {expected_shape}" * (
-                    shape != expected_shape
+                shapes = f", of shape {shape} for {expected_shape}" * (shape != expected_shape)
+                yield f"has other values in {name}{shapes}"
+        if not actual.is_appended and (difference := _compare_words(actual.lines, expected.lines)):
+            if _compare_words(control.lines, expected.lines):
+                self.skipped[actual.path] = "its lines differ in each run"
+            else:
+                yield difference + " (the resumed run has written over the earlier ones)" * (
+                    actual.is_appended is False
                 )
-        if not actual.is_appended and _sizes(control) == _sizes(expected):
-            yield from _compare_sizes(actual, expected)
         # A resumed run's log lacks the lines that a kill left unwritten, so lines are paired from the end.
         lines = ([Line(file.path, None, text) for text in reversed(file.lines)] for file in (actual, expected, control))
         numbers = NumberComparison(next(lines), next(lines), next(lines), self._tolerance, self._nprocs)
@@ -81,16 +88,18 @@ def _tensor_gaps(actual: FinalFile, expected: FinalFile) -> dict[str, float]:
     return dict.fromkeys(expected.tensors, float("inf")) | dict(zip(names, gaps))
 
 
-def _sizes(file: FinalFile) -> collections.Counter[str]:
-    """Count the lines by their words."""
-    return collections.Counter(parse(text)[0] for text in file.lines if not NAMES_A_RANK.search(text))
-
-
-def _compare_sizes(actual: FinalFile, expected: FinalFile) -> Iterator[str]:
-    sizes, expected_sizes = _sizes(actual), _sizes(expected)
-    has_repeated_lines = any(sizes[words] > count for words, count in expected_sizes.items() if "#" in words)
-    if sizes.total() < expected_sizes.total() or (has_repeated_lines and sizes.total() > expected_sizes.total()):
-        yield f"has {counted(sizes.total(), 'line')} in place of {expected_sizes.total()}"
-    count, expected_count = ("".join(each.elements()).count("#") for each in (sizes, expected_sizes))
-    if count < expected_count:
-        yield f"has {counted(count, 'number')} in place of {expected_count}"
+def _compare_words(actual: list[str], expected: list[str]) -> str | None:
+    """The expected lines must be there, once and in order, apart from their numbers. Other lines may be there too."""
+    lines, expected_lines = (
+        [parse(text) for text in each if not NAMES_A_RANK.search(text)] for each in (actual, expected)
+    )
+    known = {words for words, _ in expected_lines}
+    is_repeated = sum(words in known for words, _ in lines) > len(expected_lines)
+    if is_repeated or len(lines) < len(expected_lines):
+        return f"has {counted(len(lines), 'line')} in place of {len(expected_lines)}"
+    remaining = (words for words, _ in lines)
+    for words, numbers in expected_lines:
+        # A duration's words change with its size.
+        if all(number.is_comparable for number in numbers) and words not in remaining:
+            return f'lacks the line "{words[:100]}", in which # stands for a number, or has it in another place'
+    return None

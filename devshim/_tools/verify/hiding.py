@@ -32,9 +32,13 @@ def plan_retry_with_other_files(run: Run) -> tuple[RunPlan, str] | None:
             return _hide(plan, folders)
         neighbours = {name for name in _series_of(path) if os.path.dirname(name) == folder}
         return _show(plan, {path, *neighbours, *folders}, path)
-    if plan.hidden_paths:  # It may look for its data by listing a folder.
-        return _show(plan, set(plan.hidden_paths), min(plan.hidden_paths))
     return None
+
+
+def plan_retry_with_all_files(run: Run) -> tuple[RunPlan, str] | None:
+    """The last resort for a run that failed: it may look for its data by listing a folder."""
+    hidden = run.plan.hidden_paths
+    return _show(run.plan, set(hidden), min(hidden)) if run.failure and hidden else None
 
 
 def _hide(plan: RunPlan, paths: set[str]) -> tuple[RunPlan, str]:
@@ -54,8 +58,8 @@ def _series_of(path: str) -> set[str]:
     head = folder if Path.cwd().is_relative_to(folder) else folder.parent  # The working folder's name stays as it is.
     name = os.path.relpath(path, head)
     candidates = glob.glob("*".join(map(glob.escape, re.split(r"\d+", name))), root_dir=head)
-    return {os.path.join(head, each) for each in candidates if _without_numbers(each) == _without_numbers(name)}
+    return {os.path.join(head, each) for each in candidates if without_numbers(each) == without_numbers(name)}
 
 
-def _without_numbers(name: str) -> str:
+def without_numbers(name: str) -> str:
     return re.sub(r"\d+", "0", name)

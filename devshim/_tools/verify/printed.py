@@ -94,8 +94,7 @@ def _pair_numbers(actual: Sequence[Line], expected: Sequence[Line]) -> Iterator[
         words, numbers = parse(line.text)
         if (candidates := waiting[line.origin, line.moment, words]) and not NAMES_A_RANK.search(line.text):
             for position, (one, other) in enumerate(zip(numbers, candidates.popleft())):
-                if one.is_comparable:
-                    yield Pair(line, (line.origin, words, position), one, other)
+                yield Pair(line, (line.origin, words, position), one, other)
 
 
 class NumberComparison:
@@ -103,7 +102,7 @@ class NumberComparison:
 
     Attributes:
         mismatches: For each origin, the first number that differs.
-        skipped: The origins with numbers that could not be compared.
+        skipped: For each origin with numbers that could not be compared, which those are.
     """
 
     def __init__(
@@ -113,16 +112,26 @@ class NumberComparison:
         for pair in _pair_numbers(control, expected):
             noise[pair.field] = max(noise[pair.field], pair.relative_gap)
         pairs = list(_pair_numbers(actual, expected))
-        self.count = len(pairs)
+        self.count = sum(pair.actual.is_comparable for pair in pairs)
         self.mismatches: dict[str, Pair] = {}
-        with_numbers = {line.origin for line in expected if any(each.is_comparable for each in parse(line.text)[1])}
-        self.skipped = with_numbers - {pair.line.origin for pair in pairs}
+        with_numbers = {line.origin for line in expected if parse(line.text)[1]}
+        unpaired = with_numbers - {pair.line.origin for pair in pairs}
+        self.skipped = dict.fromkeys(sorted(unpaired), "its lines name a rank, or have no counterpart in the other run")
         for pair in pairs:
             is_number_of_ranks = (pair.expected.text, pair.actual.text) == ("1", str(nprocs))
             allowed = tolerance if pair.expected.last_digit else 0
             if is_number_of_ranks or pair.relative_gap <= allowed:
                 continue
-            if noise[pair.field] > _MAX_NOISE:
-                self.skipped.add(pair.line.origin)
+            example = f'{pair.actual.text} in "{pair.line.text.strip()[:100]}"'
+            if not pair.actual.is_comparable:
+                self.skipped.setdefault(
+                    pair.line.origin, f"{example} differs, but looks like a time or a machine's size"
+                )
+            elif pair.line.moment == 0 and not pair.expected.last_digit:
+                self.skipped.setdefault(
+                    pair.line.origin, f"{example} differs, but may describe a batch before training"
+                )
+            elif noise[pair.field] > _MAX_NOISE:
+                self.skipped.setdefault(pair.line.origin, f"{example} differs in each run")
             elif pair.relative_gap > allowed + 5 * noise[pair.field]:
                 self.mismatches.setdefault(pair.line.origin, pair)

@@ -19,7 +19,7 @@ from ..._utils.text import counted
 from .causes import Cause, explain_between_ranks, explain_difference, explain_number, find_fault_in_sharing
 from .comparison import Comparison, Difference
 from .events import Draws, Fact, FilesCopied, Load, Trace
-from .plan import Role, RunPlan, Trial
+from .plan import Role, RunPlan, SavePoint, Trial
 from .reference import make_reference
 from .report import Verification, add_once, percent
 from .resume import (
@@ -52,6 +52,7 @@ class Procedure:
         self._timeout = timeout
         self._report = Verification()
         self._control: Trace | None = None
+        self._unjudged: dict[str, str] = {}  # One sentence for each line or file.
         self._is_reference_of_use = True  # For runs on several ranks.
         self._origins_reported: set[tuple[str, bool]] = set()  # So that each backend doesn't repeat them.
 
@@ -199,10 +200,12 @@ class Procedure:
             if (origin, is_resumed) not in self._origins_reported:
                 self._origins_reported.add((origin, is_resumed))
                 self._add_finding(sentence)
-        for origin in sorted(printed.skipped):
-            self._skip(f"Some numbers from {origin}: they name a rank, have no counterpart, or differ in each run.")
-        for path in sorted(files.skipped)[:_MAX_FINDINGS_OF_A_KIND]:
-            self._skip(f"Some of {path}: its format is unknown, or it differs in each run.")
+        for origin, reason in [*printed.skipped.items(), *list(files.skipped.items())[:_MAX_FINDINGS_OF_A_KIND]]:
+            self._unjudged.setdefault(origin, f"Some output of {origin}: {reason}.")
+        if steps := ", ".join(map(str, sorted(comparison.steps_with_ties))):
+            self._skip(
+                f"The gradients of step {steps}: they differ by up to 5%, as a ReLU's input near 0 can make them."
+            )
         if comparison.typical_noise > 0.005:
             self._skip(f"Differences of less than {percent(comparison.typical_noise)}: rounding changes that much.")
         counts = f"{counted(printed.count, 'printed number')} and {counted(len(files.compared), 'file')}"
@@ -298,14 +301,14 @@ class Procedure:
         latest = max(file.num_updates for file in copy.saved)
         run = run_from(latest)
         checksums = {load.checksum for load in run.main.all(Load) if load.num_updates == 0 and load.checksum}
-        loaded = [file.num_updates for file in copy.saved if file.checksum in checksums]
+        loaded = [file for file in copy.saved if file.checksum in checksums]
         if not loaded and not run.failure:
             return False
-        num_saved = max(loaded, default=latest)
+        line, _, num_saved = max(loaded or copy.saved, key=lambda file: file.num_updates)
         if num_saved != latest:
             run = run_from(num_saved)
         comparison = _compare(run, unbroken.traces, repeat, num_saved)
-        start = f"Resumed on {run.where} from {restart.describe()}"
+        start = f"Resumed on {run.where} from {restart._replace(point=SavePoint(line, num_saved)).describe()}"
         if not comparison.program_repeats:
             self._skip("Resuming: two unbroken runs already differ. Seed every generator that the program uses.")
         elif comparison.difference or run.failure:
@@ -323,7 +326,11 @@ class Procedure:
         if any(draws.is_in_loop for draws in trace.all(Draws)):
             notes.append("The runs that were compared with one rank got its random numbers, each rank its share.")
         if trace.line_of(Fact.CUT_PASS):
-            notes.append(f"Each pass over a loader was cut to {counted(plan.steps_per_pass or 0, 'batch', 'batches')}.")
+            batches = counted(plan.steps_per_pass or 0, "batch", "batches")
+            self._skip(f"The rest of each epoch, which was cut to {batches}. A short last batch stayed short.")
+        if line := trace.line_of(Fact.DISTRIBUTED_SAMPLER):
+            self._skip(f"The samples that the DistributedSampler at {line} repeats, to even out the ranks.")
+        self._report.not_compared += self._unjudged.values()
         if self._reference.has_own_batches and plan.imitated_ranks > 1:
             notes.append(
                 f"The batch size is each rank's, so one rank was given batches {plan.imitated_ranks} times as large. "

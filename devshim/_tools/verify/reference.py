@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from .events import Batch, Fact
-from .hiding import plan_retry_with_other_files
+from .hiding import plan_retry_with_all_files, plan_retry_with_other_files
 from .plan import RunPlan
 from .runs import Run, Runner
 
@@ -22,7 +22,11 @@ def make_reference(runner: Runner, plan: RunPlan, nprocs: int | None) -> Run:
 
     def attempt(plan: RunPlan, purpose: str, **changes: Any) -> Run:
         run = runner.run(dataclasses.replace(plan, **changes), purpose)
-        while retry := plan_retry_with_other_files(run) or _plan_retry_with_whole_passes(run):
+        while (
+            retry := plan_retry_with_other_files(run)
+            or _plan_retry_with_whole_passes(run)
+            or plan_retry_with_all_files(run)
+        ):
             run = runner.run(*retry)
         return run
 
@@ -31,13 +35,13 @@ def make_reference(runner: Runner, plan: RunPlan, nprocs: int | None) -> Run:
     for length in _LONGER_PASSES:
         is_worth_trying = length == _LONGER_PASSES[0] or not run.main.updates
         if _was_cut(run) and run.main.end and run.main.end.idle_optimizers and is_worth_trying:
-            run = attempt(run.plan, "the reference, with longer passes", steps_per_pass=max(length, steps_per_pass))
+            run = attempt(run.plan, "the reference, with longer epochs", steps_per_pass=max(length, steps_per_pass))
     if not run.failure and not run.main.updates and run.main.line_of(Fact.BACKWARD):
         run = attempt(run.plan, "the reference, looking for updates without an optimizer", updates_by_hand=True)
     if run.main.updates and run.plan.steps_per_pass is not None and not run.failure:
         length = _choose_pass_length(run, steps_per_pass)
         if length != run.plan.steps_per_pass and (_was_cut(run) or length < run.plan.steps_per_pass):
-            run = attempt(run.plan, f"the reference, with passes of {length} batches", steps_per_pass=length)
+            run = attempt(run.plan, f"the reference, with epochs of {length} batches", steps_per_pass=length)
     if nprocs is None and not run.failure and (chosen := _choose_world_size(run)) != run.plan.imitated_ranks:
         run = attempt(run.plan, f"the reference, for {chosen} ranks", imitated_ranks=chosen)
 
@@ -82,5 +86,5 @@ def _choose_pass_length(run: Run, steps_per_pass: int) -> int:
 def _plan_retry_with_whole_passes(run: Run) -> tuple[RunPlan, str] | None:
     """Return a plan and its purpose, if the run may have failed because its passes were cut."""
     if run.failure and run.plan.steps_per_pass and not run.has_hung and run.main.line_of(Fact.LOADER):
-        return dataclasses.replace(run.plan, steps_per_pass=None), "with whole passes"
+        return dataclasses.replace(run.plan, steps_per_pass=None), "with whole epochs"
     return None

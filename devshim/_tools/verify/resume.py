@@ -1,11 +1,12 @@
 """Chooses where to restart a run from its checkpoint, and says why the restarted run differs from the unbroken one."""
 
 import collections
-import re
+import math
 from typing import NamedTuple
 
 from .comparison import Comparison, Difference, Subject, are_equal
 from .events import Batch, Load, Save, Trace, Update, Wrote
+from .hiding import without_numbers
 from .plan import SavePoint
 from .summaries import Summary, are_same_samples
 
@@ -17,8 +18,8 @@ _WHERE_THE_LOOP_STARTS = (
     "loader in the state, loop over range(batches.epoch, epochs)."
 )
 FORGOTTEN_VALUE = (
-    "The steps are the same, so it follows from a value that the checkpoint forgot, such as a best score, a counter or "
-    "a running total. Put that in the state."
+    "The steps are the same, so it follows from something that the checkpoint doesn't restore. Usually that is a best "
+    "score, a counter, `enumerate`, a history or a running total."
 )
 
 
@@ -65,7 +66,7 @@ def moments_before_a_skipped_write(trace: Trace) -> set[int]:
     moments_by_name = collections.defaultdict(list)
     for wrote in trace.all(Wrote):
         for path in wrote.paths if wrote.num_updates else ():
-            moments_by_name[re.sub(r"\d+", "0", path)].append(wrote.num_updates)
+            moments_by_name[without_numbers(path)].append(wrote.num_updates)
     return {
         moment
         for period, *later in moments_by_name.values()
@@ -94,9 +95,12 @@ def explain_resumed(comparison: Comparison, difference: Difference) -> str:
         is_fresh = are_equal(Subject.STATE, update, first)
         return start + " It is empty, so the checkpoint forgot the optimizer. Put it in the state." * is_fresh
     if difference.subject is Subject.SETTING:
+        if math.isclose(update.settings[difference.setting], first.settings.get(difference.setting, math.nan)):
+            return (
+                f"{start} That is as at a fresh start: the checkpoint forgot the scheduler, or the program resets it."
+            )
         return (
-            f"{start} The checkpoint forgot the scheduler or the count that sets this, or was saved before they had "
-            "stepped."
+            f"{start} Its scheduler or count is not in the checkpoint, was saved before its step, or is changed later."
         )
     if _samples(update) and not are_same_samples(_samples(update), _samples(expected)):
         return f"{start} {_explain_samples(update, expected, unbroken)}"

@@ -466,15 +466,26 @@ class Centered(nn.Linear):
 
 
 def arithmetic(rank, fault):
-    """Each fault looks across the batch in the user's own code."""
+    """Each fault is in the user's own arithmetic or output."""
     devshim.seed(0)
     model = devshim.replicate((Centered if fault == "centered" else nn.Linear)(6, 3))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    for x, y in make_batches():
+    batches = make_batches(batch_size=18 if fault == "short last batch" else 16)
+    for step, (x, y) in enumerate(batch for _ in range(5) for batch in batches):
         logits = model(x)
         loss = F.cross_entropy(logits, y)
         if fault == "sum beside a mean":
             loss = loss + logits.square().sum()
+        if fault == "an occasional sum" and step % 4 == 3:
+            loss = loss + 0.0003 * logits.square().sum()
+        if fault == "short last batch":
+            devshim.print(devshim.reduce(loss.item()))
+        if fault == "labels of one rank" and devshim.is_main():
+            Path("labels.json").write_text(json.dumps(["abc"[label] for label in y]))
+        if fault == "metric with a unit":
+            devshim.print(f"error {loss:.4f} m")
+        if fault == "metric in a name":
+            devshim.save(model, f"loss-{devshim.reduce(loss.item(), weight=len(y))}.pt")
         if fault == "sum over a constant":
             loss = F.cross_entropy(logits, y, reduction="sum") / 1000
         optimizer.zero_grad()
@@ -503,6 +514,9 @@ def with_results(rank, fault=None, scores=None):
             with open("log.txt", "a") as file:
                 print(text, file=file)
 
+    if fault == "numbered runs" and devshim.is_main():
+        folder = Path(f"runs/{len(list(Path().glob('runs/*')))}")
+        folder.mkdir(parents=True)
     if fault == "truncated log" and devshim.is_main():
         open("log.txt", "w").close()
     log(f"starting at epoch {batches.epoch}, with {16 // devshim.world_size()} samples on each rank")
@@ -529,5 +543,7 @@ def with_results(rank, fault=None, scores=None):
         predictions = predictions if fault == "one rank's predictions" else devshim.gather(predictions).sort(0).values
         if devshim.is_main():
             torch.save(predictions, "predictions.pt")
+            if fault == "numbered runs":
+                (folder / "score.txt").write_text(f"epoch {epoch}\n")
             Path("history.json").write_text(json.dumps(own["history"]))
         save()

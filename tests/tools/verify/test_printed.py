@@ -61,3 +61,11 @@ def test_a_number_without_a_label_is_a_time_if_a_slower_run_changes_it():
     assert differs("[0.02]", "[0.31]", in_control="[0.02]")
     assert not differs("[0.02]", "[0.31]", in_control="[0.40]")
     assert not differs("[0.00]", "[0.31]", in_control="[0.04]")
+
+
+def test_before_training_a_count_may_be_a_shares_size_but_a_loss_is_compared():
+    def mismatches(alone, on_three):
+        return NumberComparison([Line("a", 0, on_three)], [Line("a", 0, alone)], [], 2e-5, 3).mismatches
+
+    assert not mismatches("batch: (16, 4)", "batch: (6, 4)")
+    assert mismatches("loss 2.31", "loss 2.35")

@@ -70,3 +70,20 @@ def test_a_program_with_noise_agrees_on_xla():
 def test_a_fault_that_only_xla_has_is_found(program, cause):
     [finding] = devshim.verify(program, steps=1, nprocs=1, backends=["xla"]).findings
     assert re.search(f"Step 1 on 1 xla rank .*{cause}", finding)
+
+
+def test_an_epoch_that_is_cut_keeps_its_short_last_batch():
+    """Three ranks get equal shares of 18 samples, but not of the last 10."""
+    [finding] = devshim.verify(programs.arithmetic, ("short last batch",), steps=4, nprocs=3, backends="cpu").findings
+    assert "after step 2," in finding and "wrong weights" in finding
+
+
+def test_a_sum_in_every_fourth_step_is_not_taken_for_rounding():
+    case, pattern = FAULTY["an occasional sum"]
+    [finding] = verify_case(case, steps=12, nprocs=2).findings
+    assert re.search(pattern, finding)
+
+
+def test_a_metric_that_looks_like_a_time_is_listed():
+    report = devshim.verify(programs.arithmetic, ("metric with a unit",), steps=2, nprocs=2, backends="cpu")
+    assert any(re.search('in "error .* m" differs, but looks like a time', each) for each in report.not_compared)

@@ -182,3 +182,22 @@ def test_a_bad_option_is_a_usage_error(verify, capsys, options, message):
     with pytest.raises(SystemExit, match="2"):
         verify("", *options)
     assert message in capsys.readouterr().err
+
+
+def test_a_program_that_needs_whole_epochs_does_not_resume_from_the_users_finished_run(verify):
+    script = """
+        model = devshim.replicate(torch.nn.Linear(4, 1))
+        batches = devshim.loader(torch.utils.data.DataLoader(torch.ones(8, 4), 2))
+        state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1), "batches": batches}
+        devshim.load("run.pt", into=state, missing_ok=True)
+        for epoch in range(batches.epoch, 2):
+            for x in batches:
+                model.zero_grad()
+                devshim.backward(model(x).mean())
+                state["optimizer"].step()
+            assert batches.step == 3
+            devshim.save(state, "run.pt")
+    """
+    exec(TRAIN + textwrap.dedent(script), {})
+    exit_code, report, _ = verify(script, "--nprocs", "1")
+    assert exit_code == 0 and "Resumed on" in report, report

@@ -52,7 +52,9 @@ class CheckpointWatcher:
 
     def _after_save(self, path: str) -> None:
         users_path = self._sandbox.users_path(path)
-        self._saved[users_path] = SavedFile(_read_checksum(self._redirect(path)), self._journal.num_updates)
+        self._saved[users_path] = SavedFile(
+            user_line(), _read_checksum(self._redirect(path)), self._journal.num_updates
+        )
         self._journal.write(Save(self._journal.num_updates, user_line(), users_path, is_timed=False))
         for index in self._points_reached():
             del self._points_ahead[index]

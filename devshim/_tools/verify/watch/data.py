@@ -78,6 +78,8 @@ class DataWatcher:
             self._journal.write(OwnData(self._fingerprint(data.dataset)))
         if not isinstance(data, DataLoader) or self._journal.is_natural:
             return
+        if _has_distributed_sampler(data):
+            self._journal.observe(Fact.DISTRIBUTED_SAMPLER)
         if per_rank or _has_distributed_sampler(data):
             self._enlarge_batches(data)
         if not isinstance(data.dataset, IterableDataset):

@@ -61,7 +61,7 @@ class FileWatcher:
             restart_from = self._journal.plan.restart_from
             restored = _read_text(inside(restart_from, Path(name))) if restart_from else None
             lines = text.removeprefix(self._texts_before_training.get(path, "")).splitlines()
-            return FinalFile(name, lines, {}, None, restored is not None and text.startswith(restored))
+            return FinalFile(name, lines, {}, None, None if restored is None else text.startswith(restored))
         with log_and_ignore("load a file, which may be of any format", Exception):
             is_array = path.suffix == ".npy"
             return _describe_values(name, get_numpy().load(path) if is_array else _load_checkpoint(path))
@@ -69,7 +69,7 @@ class FileWatcher:
         with path.open("rb") as file:
             while block := file.read(1 << 24):
                 checksum = zlib.crc32(block, checksum)
-        return FinalFile(name, [], {}, checksum, False)
+        return FinalFile(name, [], {}, checksum)
 
 
 def _read_text(path: Path) -> str | None:
@@ -96,4 +96,4 @@ def _describe_values(name: str, contents: Any) -> FinalFile:
             lines.append(f"{path} = {value!r}")
         elif hasattr(value, "shape"):
             tensors[path] = tuple(value.shape), sketch(torch.as_tensor(value).detach())
-    return FinalFile(name, lines[:_MAX_NUMBERS], tensors, None, False)
+    return FinalFile(name, lines[:_MAX_NUMBERS], tensors, None)

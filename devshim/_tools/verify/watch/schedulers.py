@@ -43,7 +43,7 @@ class SchedulerWatcher:
                 numbers[f"best score of the {name}"] += scheduler.best
                 numbers[f"count of bad epochs of the {name}"] += scheduler.num_bad_epochs
             else:
-                numbers[f"mean of the learning rates that the {name} will set"] += _forecast(scheduler, optimizer)
+                numbers[f"future learning rates of the {name}"] += _forecast(scheduler, optimizer)
         return numbers
 
 
