@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from .._backends.sharding import is_spread
-from .._utils.tensors import expanded_dimensions, is_sharded
+from .._utils.tensors import expanded_dimensions, is_fsdp_tensor
 
 _MAX_KEYS_SHOWN = 5
 _USUAL_HINT = "Build the objects as they were when saved, or leave that entry out of into"
@@ -40,7 +40,7 @@ def check_keys(wanted_keys: Iterable[Any], saved: Any, path: str) -> None:
 def check_writable(live: torch.Tensor, path: str) -> None:
     if nn.parameter.is_lazy(live):
         return
-    if is_sharded(live) and not is_spread(live):
+    if is_fsdp_tensor(live) and not is_spread(live):
         raise DoesNotFit(f"{path} belongs to the first version of FSDP", hint="Load before wrapping the model")
     if expanded_dimensions(live):
         raise DoesNotFit(f"{path} was made by expand(), so it can't be written to", hint="Pass a .clone() of it")

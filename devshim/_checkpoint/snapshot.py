@@ -18,7 +18,7 @@ from .._runtime import Call, RankContext
 from .._runtime.loaders import SavedLoader
 from .._utils import pytree
 from .._utils.errors import CheckpointError
-from .._utils.tensors import is_sharded
+from .._utils.tensors import is_fsdp_tensor
 from .nests import PER_RANK_KIND, PER_RANK_VERSION, PerRank
 from .plain import PLAIN_COLLECTIONS, PLAIN_MAPPINGS, NoPlainForm, are_all_numbers, fields_of, plain_leaf
 from .ranks import raise_on_all_ranks
@@ -123,7 +123,7 @@ class Snapshot:
                 raise NoPlainForm("sharded over ranks that solo() leaves out", "Call save() on every rank")
             self.spread_tensors[place.path] = tensor
             return tensor
-        if is_sharded(tensor):
+        if is_fsdp_tensor(tensor):
             raise NoPlainForm("a parameter of the first version of FSDP", "Save it with torch.distributed.checkpoint")
         return self._add_leaf(tensor if type(tensor) in (torch.Tensor, nn.Parameter) else plain_leaf(tensor), place)
 

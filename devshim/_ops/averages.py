@@ -11,7 +11,7 @@ from .._runtime.current_batch import current_batches
 from .._runtime.loaders import LiveLoaders
 from .._utils.arrays import is_array, is_numpy_scalar
 from .._utils.errors import CheckpointError
-from .._utils.tensors import is_sharded
+from .._utils.tensors import is_fsdp_tensor
 from .._utils.versions import check_state_header
 from .weights import Factor, apply_weight, check_weight, divide_by_total
 
@@ -149,7 +149,7 @@ def _sum_and_count(name: str, value: Any) -> tuple[Factor, int | None]:
         raise TypeError(
             f"{name} is a {type(value).__name__} ({value!r:.40}). Pass a real number, a tensor or an array."
         )
-    if is_sharded(value):
+    if is_fsdp_tensor(value):
         raise TypeError(f"{name} is a number from a sharded model, such as a norm. Pass devshim.reduce() of it.")
     total = _widened(value).sum()
     return total.item() if total.is_cpu else total, value.numel() if value.ndim else None

@@ -12,7 +12,7 @@ from .._runtime import Call, collective, current_context
 from .._utils import pytree
 from .._utils.arguments import check_choice
 from .._utils.arrays import is_array, is_numpy_scalar
-from .._utils.tensors import is_sharded
+from .._utils.tensors import is_fsdp_tensor
 from . import staging
 from .all_reduce import all_reduce_tensors
 from .weights import apply_weight, check_weight, describe_op, divide_by_total
@@ -57,7 +57,7 @@ def reduce(value: T, op: str = "mean", *, weight: float | torch.Tensor | None = 
             is_complex = isinstance(leaf, complex)
             details.append(f"{path}: a number")
         else:
-            if isinstance(leaf, torch.Tensor) and leaf.ndim == 0 and is_sharded(leaf):  # Such as a gradient's norm.
+            if isinstance(leaf, torch.Tensor) and leaf.ndim == 0 and is_fsdp_tensor(leaf):  # Such as a gradient's norm.
                 context.outside_solo.channel.barrier(Call("reduce() of a number from a sharded model", (path,)))
                 leaf = gather_whole(leaf)
             tensors[index] = _as_tensor(path, leaf)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import torch
 
 from .._runtime import RankContext
-from .._utils.tensors import is_sharded
+from .._utils.tensors import is_fsdp_tensor
 
 # The coordinator relays every rank's bytes. Up to this many from all ranks together, that is faster than gloo.
 _MAX_INLINE_BYTES = 1 << 20
@@ -21,7 +21,7 @@ _MAX_INLINE_BYTES = 1 << 20
 
 def describe_tensor(name: str, tensor: torch.Tensor, shape: str | None = None) -> str:
     """Return a tensor's line in `Call.details`, on which the ranks must agree. A sharded tensor is refused."""
-    if is_sharded(tensor):
+    if is_fsdp_tensor(tensor):
         raise TypeError(
             f"{name} is sharded over the ranks (FSDP or DTensor). Such a model needs no replicate(), and "
             "devshim.backward() in place of reduce_gradients(). To use the whole value, pass its .full_tensor()."

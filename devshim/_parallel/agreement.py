@@ -112,6 +112,6 @@ def _compare_learning_rates(by_rank: tuple[LearningRates | None, ...]) -> str | 
                         return (
                             f"{optimizer.partition(' ')[0]}'s learning rate is {own:g} on rank 0 and {other:g} on rank "
                             f"{rank}, so the replicas would drift apart. The usual cause is a scheduler that follows "
-                            "one rank's metric, or that only some ranks step. Give it devshim.reduce(metric)."
+                            "one rank's metric, or that only some ranks step. Compute it with devshim.Averages."
                         )
     return None

@@ -9,7 +9,7 @@
 6. On a few steps, compare the weights (`replicas.py`).
 
 Between passes, a `.grad` is the same on every rank, or it is *deferred*: after `sync=False`, the gradient is the sum of
-the ranks' `.grad`. Any other is set aside during the pass, and the new sum is added to it.
+the ranks' `.grad`. One that isn't deferred is set aside during the pass, and the new sum is added to it.
 """
 
 import contextlib

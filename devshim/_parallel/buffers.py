@@ -17,7 +17,7 @@ from .._ops.checksums import checksums
 from .._ops.weights import apply_weight
 from .._runtime import Call, RankContext
 from .._utils import compat
-from .._utils.tensors import is_sharded, overwrite
+from .._utils.tensors import is_fsdp_tensor, overwrite
 from .agreement import Agreement
 from .batch_norm import SynchronizedForward, is_synchronized
 from .shares import Contribution
@@ -170,7 +170,7 @@ class BufferSync:
 
 
 def _can_synchronize(tensor: torch.Tensor) -> bool:
-    if type(tensor) is not torch.Tensor and (nn.parameter.is_lazy(tensor) or is_sharded(tensor)):
+    if type(tensor) is not torch.Tensor and (nn.parameter.is_lazy(tensor) or is_fsdp_tensor(tensor)):
         return False
     return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_inference())
 

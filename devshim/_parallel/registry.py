@@ -18,7 +18,7 @@ from .._backends import ddp
 from .._utils import compat
 from .._utils.errors import DevshimError
 from .._utils.frames import is_user_file
-from .._utils.tensors import is_sharded
+from .._utils.tensors import is_fsdp_tensor
 from .graph import Graph
 
 Tensors = dict[int, torch.Tensor]  # By the index of a replicated parameter.
@@ -247,7 +247,7 @@ class Leaves:
         self.has_ddp_or_fsdp = len(unwrapped) < len(graph.leaves) or may_hide_wrapped  # They average some gradients.
 
         for leaf, index in zip(unwrapped, registry.indices_of(unwrapped)):
-            if index is None and isinstance(leaf, nn.Parameter) and is_sharded(leaf):
+            if index is None and isinstance(leaf, nn.Parameter) and is_fsdp_tensor(leaf):
                 self.has_ddp_or_fsdp = True
             elif index is None:
                 self.local.append(leaf)

@@ -18,7 +18,6 @@ from .._backends import ddp
 from .._ops.checksums import checksums
 from .._runtime import Call, RankContext, current_context
 from .._utils.errors import DevshimError
-from .._utils.tensors import is_sharded
 from .agreement import LearningRates
 from .registry import Registry, describe_parameter
 

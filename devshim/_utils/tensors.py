@@ -31,7 +31,7 @@ def tensor_from_buffer(buffer: Any, dtype: torch.dtype) -> torch.Tensor:
     return torch.frombuffer(buffer, dtype=dtype)
 
 
-def is_sharded(tensor: torch.Tensor) -> bool:
+def is_fsdp_tensor(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a DTensor or belongs to FSDP. Importing those to ask would be slow."""
     return hasattr(tensor, "full_tensor") or compat.is_fsdp_flat_parameter(tensor)
 
