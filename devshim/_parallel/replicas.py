@@ -18,6 +18,7 @@ from .._backends import ddp
 from .._ops.checksums import checksums
 from .._runtime import Call, RankContext, current_context
 from .._utils.errors import DevshimError
+from .._utils.tensors import is_fsdp_tensor
 from .agreement import LearningRates
 from .registry import Registry, describe_parameter
 
@@ -143,7 +144,7 @@ class Replicas:
                 raise DevshimError(
                     f"{name} is about to step {describe_parameter(parameter)}, which {_NEVER_REPLICATED}"
                 )
-        has_ddp_or_fsdp = len(unwrapped) < len(with_gradient) or any(map(is_sharded, unwrapped[:1]))
+        has_ddp_or_fsdp = len(unwrapped) < len(with_gradient) or any(map(is_fsdp_tensor, unwrapped[:1]))
         if stepped or has_ddp_or_fsdp:  # Any other optimizer is this rank's own business.
             record = self._optimizers.get(optimizer) or self._add_optimizer(optimizer, parameters)
             self._check_gradients(context, name, stepped, record.last_step)
