@@ -55,5 +55,5 @@ class RunPlan:
     input_paths: frozenset[str] = frozenset()  # The program can't run without these, so it gets them.
     save_points: tuple[SavePoint, ...] = ()  # The files that the run has written are copied after each of these.
     restart_from: Path | None = None  # Such a copy.
-    # Each update after this many puts the weights back to an early value, so that the program's metrics get worse.
+    # Each update after this many sets the weights back, so that the program's metrics get worse.
     setback_after: int | None = None

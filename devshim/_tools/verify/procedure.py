@@ -36,7 +36,7 @@ from .runs import Run, Runner
 _MIN_SECONDS_WITHOUT_PROGRESS = 30.0
 _MIN_SECONDS_WITH_COMPILING = 300.0
 _MAX_FINDINGS_OF_A_KIND = 5
-_SETBACK_NOTE = "After the checkpoint, each step put the weights back to an early value, to make the metrics worse."
+_SETBACK_NOTE = "After the checkpoint, each step was undone and the weights were set back, to make the metrics worse."
 _TURNED_OFF = {Fact.DROPOUT: "dropout", Fact.AUTOCAST: "autocast", Fact.WORKERS: "DataLoader workers"}
 _NOT_COMPARED = {
     Fact.COMPILE: "What torch.compile changes, at {}: it was off. devshim.backward can't read a compiled loss.",

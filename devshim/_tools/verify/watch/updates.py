@@ -187,9 +187,9 @@ class UpdateWatcher:
                 self._store_weights(parameters)
             elif not self._journal.is_natural:
                 # Adam turns a gradient's rounding error into a whole step if the gradient is near zero.
-                self._take_reference_weights(parameters, f"weights-{num_updates}.pt")
+                self._set_weights(parameters, self._reference_weights(f"weights-{num_updates}.pt"))
             elif self._plan.setback_after is not None and num_updates >= self._plan.setback_after:
-                self._take_reference_weights(parameters, _name_for_earliest(parameters))
+                self._set_weights(parameters, self._worse_weights(parameters))
         self._journal.num_updates += 1
 
     def _number_of(self, parameters: Sequence[torch.Tensor]) -> int:
@@ -260,15 +260,25 @@ class UpdateWatcher:
         path = self._plan.folder / f"weights-{self._journal.num_updates}.pt"
         weights = self._journal.download(parameters)
         torch.save([None if not p.requires_grad else w for p, w in zip(parameters, weights)], path)
-        if not (earliest := self._plan.folder / _name_for_earliest(parameters)).exists():
-            earliest.symlink_to(path)
+        first, last = (self._plan.folder / name for name in _names_of_first_and_last(parameters))
+        if not first.exists():
+            first.symlink_to(path)
+        last.unlink(missing_ok=True)
+        last.symlink_to(path)
         size = path.stat().st_size
         self._stored_bytes += size
         self._is_out_of_space = self._stored_bytes > _MAX_STORED_BYTES or shutil.disk_usage(path).free < 20 * size
 
-    def _take_reference_weights(self, parameters: list[torch.Tensor], file_name: str) -> None:
+    def _reference_weights(self, file_name: str) -> list[torch.Tensor | None]:
         path = self._plan.reference_folder / file_name
-        weights = torch.load(path, weights_only=True) if path.exists() else []
+        return list(torch.load(path, weights_only=True)) if path.exists() else []
+
+    def _worse_weights(self, parameters: list[torch.Tensor]) -> list[torch.Tensor | None]:
+        """Undo the reference's training twice over. Once isn't enough if the checkpoint is no better than the start."""
+        pairs = zip(*map(self._reference_weights, _names_of_first_and_last(parameters)))
+        return [first if first is None or last is None else 2 * first - last for first, last in pairs]
+
+    def _set_weights(self, parameters: list[torch.Tensor], weights: list[torch.Tensor | None]) -> None:
         if len(weights) != len(parameters):
             return  # The runs have parted, which the comparison will report.
         for parameter, weight in zip(parameters, weights):
@@ -287,9 +297,10 @@ def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _name_for_earliest(parameters: Sequence[torch.Tensor]) -> str:
+def _names_of_first_and_last(parameters: Sequence[torch.Tensor]) -> tuple[str, str]:
     """A resumed run may meet the optimizers in another order, so their weights are known by their shapes."""
-    return f"earliest-weights-{derive_seed([tuple(parameter.shape) for parameter in parameters])}.pt"
+    key = derive_seed([tuple(parameter.shape) for parameter in parameters])
+    return f"first-weights-{key}.pt", f"last-weights-{key}.pt"
 
 
 def _state_of(optimizer: Optimizer) -> list[torch.Tensor | None]:
