@@ -31,9 +31,9 @@ def reduce(value: T, op: str = "mean", *, weight: float | torch.Tensor | None = 
     Args:
         value: A tensor, a number, a NumPy array, or any nest of them. It is not changed.
         op: "mean", "sum", "min", "max" or "prod".
-        weight: This rank's weight in a mean, as a number or a 0-d tensor. A rank with weight 0 adds nothing, even a
-            NaN. If all weights are 0, the mean is NaN. A device tensor is read to the CPU only if `value` holds a
-            Python number.
+        weight: This rank's weight in a mean, as a number or a 0-d tensor. For a mean over a batch, pass `len(x)`,
+            since shares can be unequal. A rank with weight 0 adds nothing, even a NaN. If all weights are 0, the mean
+            is NaN. A device tensor is read to the CPU only if `value` holds a Python number.
 
     Returns:
         A nest like `value`. Each leaf is of the kind that it was, on the same device, and detached.
