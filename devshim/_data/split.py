@@ -115,3 +115,5 @@ def _record(context: RankContext, info: BatchInfo) -> None:
     if torch.is_grad_enabled() or not batches.has_training_batch:
         batches.add(_SOURCE, info)
         batches.ended_sources.append(_SOURCE)
+    else:
+        batches.evaluation_size = info.local_size

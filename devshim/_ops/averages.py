@@ -10,7 +10,7 @@ from .._runtime import Call, collective, current_context
 from .._runtime.current_batch import current_batches
 from .._runtime.loaders import LiveLoaders
 from .._utils.arrays import is_array, is_numpy_scalar
-from .._utils.errors import CheckpointError
+from .._utils.errors import CheckpointError, DevshimError
 from .._utils.tensors import is_fsdp_tensor
 from .._utils.versions import check_state_header
 from .weights import Factor, apply_weight, check_weight, divide_by_total
@@ -53,8 +53,7 @@ class Averages:
         """
         checked_weight = check_weight(weight, "mean")
         if checked_weight is None:
-            batch = current_batches(current_context()).latest
-            checked_weight = 1.0 if batch is None or batch.local_size is None else float(batch.local_size)
+            checked_weight = _default_weight(values)
         terms = {name: _terms(name, value, checked_weight) for name, value in values.items()}
         for name, pair in terms.items():
             sums = self._sums.setdefault(name, [0.0, 0.0])
@@ -124,6 +123,20 @@ class Averages:
         for (name, place, _), value in zip(on_devices, context.backend.download(list(on_devices.values()))):
             own[name][place] += value.item()
         return context.channel.all_reduce(Call(call_name), own, _add_up)
+
+
+def _default_weight(values: dict[str, Any]) -> float:
+    batches = current_batches(current_context())
+    batch, evaluation_size = batches.latest, batches.evaluation_size
+    size = 1 if batch is None or batch.local_size is None else batch.local_size
+    if evaluation_size in (None, size) or any(getattr(value, "requires_grad", False) for value in values.values()):
+        return float(size)
+    if torch.is_grad_enabled() and any(getattr(value, "ndim", 0) == 0 for value in values.values()):
+        raise DevshimError(
+            f"These values could be means over a training batch, of which this rank has {size} samples, or over the "
+            f"batch that was then split under no_grad, of which it has {evaluation_size}. Pass weight=len(x)."
+        )
+    return float(evaluation_size or 0)
 
 
 def _terms(name: str, value: Any, weight: Factor) -> tuple[Factor, Factor]:

@@ -29,7 +29,8 @@ class CurrentBatches:
     # By source, the local and global sizes of the batches that it has given since the last backward pass.
     fresh_sizes: dict[int, set[tuple[int, int]]] = dataclasses.field(default_factory=dict)
     has_training_batch: bool = False  # Whether the latest batch was given with gradients enabled.
-    # Whether the backward pass of a gather or of a layer has mixed the ranks' gradients since that batch came.
+    evaluation_size: int | None = None  # This rank's share of a batch that was split under `no_grad` after that one.
+    # Whether the backward pass of a gather or of a layer has mixed the ranks' gradients since the latest batch came.
     has_mixed_by_gather: bool = False
     has_mixed_by_layer: bool = False
     _thread: int | None = None  # The one that got it.
@@ -50,6 +51,7 @@ class CurrentBatches:
         if info.local_size is not None and info.global_size:
             self.fresh_sizes.setdefault(source, set()).add((info.local_size, info.global_size))
         self.has_training_batch = torch.is_grad_enabled()
+        self.evaluation_size = None
 
     def forget_mixing(self) -> None:
         self.has_mixed_by_gather = self.has_mixed_by_layer = False
@@ -63,6 +65,7 @@ class CurrentBatches:
         """Return the local and global sizes of the batches that came since this was last called."""
         sizes = {size for sizes in self.fresh_sizes.values() for size in sizes}
         self.fresh_sizes.clear()
+        self.evaluation_size = None
         return sizes
 
 

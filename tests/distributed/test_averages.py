@@ -46,6 +46,29 @@ def test_the_default_weight_is_that_of_the_steps_own_batch(ranks):
     assert ranks.run(work) == [pytest.approx({"loader": 35, "split": 35})] * ranks.size
 
 
+@on("cpu1 cpu3")
+def test_an_evaluation_by_split_has_its_own_weights_inside_and_after_training(ranks):
+    def work(_):
+        running, inside, after = (devshim.Averages() for _ in range(3))
+
+        @torch.no_grad()
+        def evaluate(averages):
+            for whole in VALUES.split(8):
+                averages.add(loss=devshim.split(whole).mean())
+
+        for x in devshim.loader(DataLoader(VALUES, 7)):
+            loss = x.requires_grad_().mean()
+            evaluate(inside)
+            running.add(loss=loss)
+        evaluate(after)
+        if devshim.is_main():  # On the other ranks both batches have the same size.
+            with pytest.raises(devshim.DevshimError, match=r"Pass weight=len\(x\)"):
+                running.add(loss=loss.item())
+        return [each.result()["loss"] for each in (running, inside, after)]
+
+    assert ranks.run(work) == [pytest.approx([35] * 3)] * ranks.size
+
+
 @on("cpu2")
 def test_a_name_that_only_one_rank_has_and_one_with_no_weight(ranks):
     def work(rank):
