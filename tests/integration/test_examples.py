@@ -23,7 +23,7 @@ def digits(monkeypatch, capsys):
     return digits
 
 
-@on("cpu3 xla2 cuda1")
+@on("cpu2 cpu3 xla2 cuda1")
 @pytest.mark.needs("sklearn")
 def test_digits_resumes_and_reaches_the_one_rank_accuracy(digits, world, tmp_path):
     one_rank = world._replace(backend="cpu", size=1)
