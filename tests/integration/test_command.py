@@ -32,16 +32,17 @@ def test_the_self_test_passes(world):
 
 
 def test_the_self_test_can_fail(tmp_path):
-    script(tmp_path, "import devshim\ndevshim.backward = lambda loss: loss.backward()", "sabotage.py")
+    sabotage = "import devshim\nbackward = devshim.backward\ndevshim.backward = lambda loss: backward(2 * loss)"
+    script(tmp_path, sabotage, "sabotage.py")
     text = """
         import runpy, devshim
         from devshim._cli import self_test
 
-        def unreduced(rank, *args):
+        def with_a_wrong_gradient(rank, *args):
             import sabotage, devshim._cli.self_test
             devshim._cli.self_test.check_training(rank, *args)
 
-        self_test.check_training = unreduced
+        self_test.check_training = with_a_wrong_gradient
         runpy.run_module("devshim", run_name="__main__")
     """
     result = python(script(tmp_path, text), "--test", "--backend", "cpu", "--nprocs", 2)
