@@ -95,9 +95,10 @@ class SynchronizedForward:
 
     # TorchScript reads the source of a module's `forward`. To it, this must look like the method that it replaces.
 
+    # `torch.compile` must not believe that: torch 2.8 and 2.9 would trace that method in place of this.
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return types.MethodType
+        return SynchronizedForward if compat.is_compiler_at_work() else types.MethodType
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("__"):

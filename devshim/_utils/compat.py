@@ -241,6 +241,11 @@ def without_torch_function_dispatch(func: Any) -> Callable[..., Any]:
     return copy
 
 
+def is_compiler_at_work() -> bool:
+    """Unlike `torch.compiler.is_compiling`, this is also true in the code that the compiler runs, and doesn't trace."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def is_in_backward_pass() -> bool:
     """Whether autograd is running this thread's code, as in a hook. There is no public form."""
     return torch._C._current_graph_task_id() != -1
