@@ -234,11 +234,13 @@ def test_a_late_draw_is_the_samples_own_too():
     assert run(1)[1] == np.random.RandomState(0).randn(2)[1] != run(1)[0][9] != 0
 
 
-def test_a_worker_finds_the_users_own_dataset():
-    def start(_):
-        td.get_worker_info().dataset[0] = 7
+def change_the_first_sample(_):
+    td.get_worker_info().dataset[0] = 7
 
-    assert samples(devshim.loader(DataLoader([0, 1], num_workers=1, worker_init_fn=start))) == [7, 1]
+
+def test_a_worker_finds_the_users_own_dataset():
+    data = DataLoader([0, 1], num_workers=1, worker_init_fn=change_the_first_sample)
+    assert samples(devshim.loader(data)) == [7, 1]
 
 
 def test_the_state_is_small_and_plain():
