@@ -24,6 +24,7 @@ class RankSummary(NamedTuple):
     dense_bytes: int = 0
     unreduced: int = 0  # Those that hold something from a plain `loss.backward()`.
     is_predictable: bool = True  # Whether the pass gives exactly the gradients in `dense`.
+    has_ddp_or_fsdp: bool = False
     can_overlap: bool = True
     graph_signature: int | None = None  # Given if a custom function may communicate during the backward pass.
     sharded_models: frozenset[int] = frozenset()
@@ -44,6 +45,7 @@ class Agreement(NamedTuple):
     dense: int
     unreduced: int
     is_predictable: bool
+    has_ddp_or_fsdp: bool  # On any rank. Gradients that cross ranks in a layer must have the same scale on all.
     can_overlap: bool
     sharded_models: frozenset[int]  # Those that are alive on every rank.
     have_buffers: bool
@@ -96,7 +98,8 @@ def _combine_summaries(name: str, has_values: bool, summaries: list[Any]) -> Agr
         dense=union_of(by_rank.dense),
         unreduced=union_of(by_rank.unreduced),
         is_predictable=all(by_rank.is_predictable),
-        can_overlap=is_order_sure and all(by_rank.can_overlap),
+        has_ddp_or_fsdp=any(by_rank.has_ddp_or_fsdp),
+        can_overlap=is_order_sure and all(by_rank.can_overlap) and not any(by_rank.has_ddp_or_fsdp),
         sharded_models=frozenset.intersection(*by_rank.sharded_models),
         have_buffers=by_rank.buffers_signature.count(None) < len(summaries),
         have_same_buffers=len(set(by_rank.buffers_signature)) == 1,

@@ -150,8 +150,9 @@ class BackwardPass:
             dense_bytes=sum([each.nbytes for each in dense.values()]),
             unreduced=mask_of([index for index in unreduced if leaves.replicated[index].grad is not None]),
             is_predictable=is_all_dense and not (self._creates_graph or graph.has_custom_functions),
+            has_ddp_or_fsdp=leaves.has_ddp_or_fsdp,
             # An unseen DDP wrapper does no harm if it finishes first: the ranks' averages add up to the same sum.
-            can_overlap=not leaves.has_ddp_or_fsdp and self._registry.maybe_in_ddp.isdisjoint(leaves.replicated),
+            can_overlap=self._registry.maybe_in_ddp.isdisjoint(leaves.replicated),
             graph_signature=graph.signature() if graph.has_custom_functions else None,
             sharded_models=frozenset([model.number for model in self._sharded_models]),
             buffers_signature=self._buffers.signature(),
@@ -204,7 +205,7 @@ class BackwardPass:
         elif counts is not True:
             factor = counts if isinstance(counts, torch.Tensor) else 0.0
             scale_leaves(hooks, factor, (*graph.leaves.values(), *candidates.values(), *sharded))
-        if not self._leaves.has_ddp_or_fsdp:
+        if not agreement.has_ddp_or_fsdp:
             return scale
         # DDP and FSDP divide by the number of ranks. Every other gradient has to be divided here.
         scale_leaves(hooks, 1 / context.world_size, (*self._leaves.local, *candidates.values()))

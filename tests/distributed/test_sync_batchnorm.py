@@ -1,6 +1,7 @@
 """Batch normalisation on several ranks, against plain batch normalisation of the whole batch."""
 
 import copy
+import gc
 from unittest import mock
 
 import pytest
@@ -91,6 +92,23 @@ def test_in_a_model(ranks, width, how):
         if how == "gradient penalty":
             (output,) = torch.autograd.grad(output.sin().sum() / width, x, create_graph=True)
         api.backward(output.square().mean())
+        return everything(model)
+
+    assert_equals_one_device(ranks, case)
+
+
+@on("cpu3")
+def test_an_old_ddp_wrapper_that_only_one_rank_still_holds_changes_nothing(ranks):
+    def case(api):
+        held = [nn.Linear(2, 2)]
+        if api is not Plain:
+            held = [nn.parallel.DistributedDataParallel(devshim.to_device(held[0]))]
+        if not devshim.is_main():
+            held.clear()
+        gc.collect()
+        model = api.replicate(network())
+        x = api.share(torch.randn(7, 4)).requires_grad_()
+        api.backward(checkpoint(model, x, use_reentrant=True).square().mean())
         return everything(model)
 
     assert_equals_one_device(ranks, case)
