@@ -10,12 +10,12 @@ import torch
 
 from .._ops.to_device import choose_target
 from .._runtime import Call, RankContext
-from .._runtime.control import ControlChannel, SingleRankChannel
+from .._runtime.control import SingleRankChannel
 from .._runtime.control.messages import START_OF_PASS
 from .._runtime.hooks import TOOL_HOOKS
 from .._utils import compat
 from .._utils.rng import derive_seed
-from .generators import DrawRecord, GeneratorSet, States, select
+from .generators import GLOBAL_NAMES, DrawRecord, GeneratorSet, States, select
 from .indexed import IndexedData
 from .padding import Padding
 from .plan import LocalBatch, SweepPlan, SweepReader, cannot_carry_on
@@ -167,7 +167,7 @@ class SweepOpener:
         source.check_world_size(context.world_size)
         # Ranks that each have their own data don't need to talk about it.
         channel = context.channel if source.is_split else SingleRankChannel()
-        plan = self._agree(channel, SweepPlan(progress, is_new, context.rank, channel, source.prefetch_steps))
+        plan = self._agree(context, SweepPlan(progress, is_new, context.rank, channel, source.prefetch_steps))
         if source.is_split:
             last_step = None if self.options.steps else TOOL_HOOKS.max_steps_per_pass
             plan = dataclasses.replace(plan, skip_samples=progress.samples, leftover=leftover, last_step=last_step)
@@ -179,8 +179,9 @@ class SweepOpener:
         reader.prepare(0)
         return Sweep(reader, plan.progress, _read(context, source, reader, self.options))
 
-    def _agree(self, channel: ControlChannel, plan: SweepPlan) -> SweepPlan:
+    def _agree(self, context: RankContext, plan: SweepPlan) -> SweepPlan:
         """Check that the ranks have the same data and settings, and take rank 0's seed."""
+        channel = plan.channel
         if channel.world_size == 1:
             return plan
         start = "starting afresh" if plan.is_new else f"resuming after {plan.progress.samples} samples"
@@ -189,12 +190,11 @@ class SweepOpener:
         seed, digests_of_rank_0, prefetch_steps = channel.all_reduce(
             call, (plan.progress.seed, digests, plan.prefetch_steps), _first_and_most
         )
-        return dataclasses.replace(
-            plan,
-            progress=plan.progress._replace(seed=seed),
-            prefetch_steps=prefetch_steps,
-            shared_generators=frozenset(name for name, _ in digests.items() & digests_of_rank_0.items()),
-        )
+        shared = frozenset(name for name, _ in digests.items() & digests_of_rank_0.items())
+        if context.rank_info.shares_process:  # Setting these would undo what another replica thread has drawn since.
+            shared = shared.difference(GLOBAL_NAMES)
+        progress = plan.progress._replace(seed=seed)
+        return dataclasses.replace(plan, progress=progress, prefetch_steps=prefetch_steps, shared_generators=shared)
 
 
 def _first_and_most(values: list[tuple[int, dict[str, int], int]]) -> tuple[int, dict[str, int], int]:
