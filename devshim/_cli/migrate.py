@@ -1,6 +1,7 @@
 """`devshim migrate`."""
 
 import argparse
+import gc
 import importlib.util
 import io
 import shlex
@@ -22,6 +23,7 @@ def main(arguments: list[str]) -> int:
         return 1
     from .._tools.migrate import migrate
 
+    gc.freeze()  # Syntax trees set off many collections, and each would go through all of torch's objects.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A diff may hold characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     changed = []
@@ -34,6 +36,7 @@ def main(arguments: list[str]) -> int:
         changed += [outcome.path] if outcome.diff else []
         errors += 1 if outcome.error else 0
         notes += len(outcome.notes)
+    gc.unfreeze()
 
     summary = f"{len(changed)} of {_count(files, 'file')} {'changed' if options.write else 'would change'}"
     summary += f", with {_count(notes, 'note')}."
