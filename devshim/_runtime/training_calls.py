@@ -21,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._utils import compat
 from .._utils.step_hooks import GlobalStepHook
+from .context import RankContext
 from .discovery import current_context
 
 _MARK = "_devshim_version_at_step"
@@ -131,10 +132,12 @@ def note_training() -> None:
         current_context().state(Training).note_call()
 
 
-def note_backward() -> None:
+def note_backward(context: RankContext) -> None:
     """Note a call of `devshim.backward`, and watch for the step that follows."""
-    note_training()
-    if not torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
+        _PROCESS.has_run_compiled_call = True
+    else:
+        context.state(Training).note_call()
         _HOOK.install()
         TRAINING.step.backward_calls += 1
 
@@ -204,11 +207,14 @@ def _after_saved_optimizers_step(optimizer: Optimizer, *_: object) -> None:
 
 def _after_any_step(optimizer: Optimizer, *_: object) -> None:
     _note_step(optimizer)
+    if torch.compiler.is_compiling():
+        _PROCESS.has_run_compiled_call = True
+        return
+    context = current_context()
     # Replica threads share the hook, and another may be between its `backward` and its step.
-    is_unneeded = not (torch.compiler.is_compiling() or _PROCESS.num_loaders)
-    if is_unneeded and current_context().outside_solo.world_size == 1:
+    if not _PROCESS.num_loaders and context.outside_solo.world_size == 1:
         _HOOK.remove(is_in_step=True)
-    note_training()
+    context.state(Training).note_call()
 
 
 def watch_steps_while_alive(loader: object) -> None:
