@@ -18,6 +18,7 @@ from unittest import mock
 import pytest
 
 import devshim
+from devshim._ops.mark_step import RecompileTracker
 from devshim._runtime import current_context
 from devshim._runtime.current_batch import CurrentBatches
 from devshim._utils.pickling import dumps
@@ -71,7 +72,8 @@ def _serve(rank, address):
         tests.send(rank)
         while request := tests.recv_bytes():
             fn, args = pickle.loads(request)
-            current_context().states.pop(CurrentBatches, None)  # An earlier test's batch would weight this one's loss.
+            for left_by_an_earlier_test in (CurrentBatches, RecompileTracker):
+                current_context().states.pop(left_by_an_earlier_test, None)
             try:
                 outcome = fn(rank, *args)
             except Exception as error:

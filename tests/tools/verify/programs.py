@@ -122,8 +122,9 @@ def noisy(rank, fault=None):
     def forward(x):
         return model(x + 0.1 * torch.randn_like(x))
 
+    drop_last = fault == "unsynchronised"  # The last batch would give a rank one sample, which is too few for that.
     for _ in range(10):
-        for x, y in devshim.loader(DataLoader(dataset, 16, shuffle=True, num_workers=1)):
+        for x, y in devshim.loader(DataLoader(dataset, 16, shuffle=True, num_workers=1, drop_last=drop_last)):
             x = x + devshim.to_device(torch.tensor(np.random.normal(0, 0.1, x.shape), dtype=torch.float32))
             with devshim.autocast():
                 loss = F.cross_entropy(checkpoint(forward, x, use_reentrant=False), y)
