@@ -52,7 +52,7 @@ def backward(
     if op is not None or weight is not None:
         op = check_choice(op or "mean", ("mean", "sum"), "op")
         weight = _check_weight(weight, op)
-    note_backward(context)
+    note_backward()
 
     if kwargs and isinstance(kwargs.get("inputs"), Iterator):  # It is read twice.
         kwargs["inputs"] = list(kwargs["inputs"])

@@ -21,7 +21,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._utils import compat
 from .._utils.step_hooks import GlobalStepHook
-from .context import RankContext
 from .discovery import current_context
 
 _MARK = "_devshim_version_at_step"
@@ -132,12 +131,10 @@ def note_training() -> None:
         current_context().state(Training).note_call()
 
 
-def note_backward(context: RankContext) -> None:
+def note_backward() -> None:
     """Note a call of `devshim.backward`, and watch for the step that follows."""
-    if torch.compiler.is_compiling():
-        _PROCESS.has_run_compiled_call = True
-    else:
-        context.state(Training).note_call()
+    note_training()
+    if not torch.compiler.is_compiling():
         _HOOK.install()
         TRAINING.step.backward_calls += 1
 
@@ -207,14 +204,11 @@ def _after_saved_optimizers_step(optimizer: Optimizer, *_: object) -> None:
 
 def _after_any_step(optimizer: Optimizer, *_: object) -> None:
     _note_step(optimizer)
-    if torch.compiler.is_compiling():
-        _PROCESS.has_run_compiled_call = True
-        return
-    context = current_context()
     # Replica threads share the hook, and another may be between its `backward` and its step.
-    if not _PROCESS.num_loaders and context.outside_solo.world_size == 1:
+    is_unneeded = not (torch.compiler.is_compiling() or _PROCESS.num_loaders)
+    if is_unneeded and current_context().outside_solo.world_size == 1:
         _HOOK.remove(is_in_step=True)
-    context.state(Training).note_call()
+    note_training()
 
 
 def watch_steps_while_alive(loader: object) -> None:

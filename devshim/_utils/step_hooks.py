@@ -15,27 +15,24 @@ class GlobalStepHook:
     def __init__(self, register: Callable[[Any], RemovableHandle], hook: Callable[..., None]) -> None:
         self._register = register
         self._hook = hook
-        # torch's own dict, and the hook's key in it. Registering anew at every step would show in a small one.
-        self._hooks: Any = {}
-        self._key: int | None = None
+        self._handle: RemovableHandle | None = None
         self._lock = threading.RLock()  # A finalizer may remove it at any moment.
 
     @property
     def is_installed(self) -> bool:
-        return self._key in self._hooks
+        return self._handle is not None
 
     def install(self) -> None:
         with self._lock:
-            if self._key is None:
-                handle = self._register(self._hook)
-                self._hooks, self._key = handle.hooks_dict_ref(), handle.id
-            self._hooks[self._key] = self._hook
+            self._handle = self._handle or self._register(self._hook)
 
     def remove(self, *, is_in_step: bool) -> None:
         """In a step torch is going through its hooks, and fails if any but the last is removed. It then stays."""
         with self._lock:
-            if self._key in self._hooks and not (is_in_step and next(reversed(self._hooks)) != self._key):
-                del self._hooks[self._key]
+            handle = self._handle
+            if handle is not None and not (is_in_step and next(reversed(handle.hooks_dict_ref() or ())) != handle.id):
+                handle.remove()
+                self._handle = None
 
 
 def call_before_steps(listener: Callable[[Optimizer], None]) -> None:
