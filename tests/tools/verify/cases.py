@@ -40,7 +40,8 @@ CORRECT = {
 FAULTY = {
     "never reduced": ((programs.classifier, "never reduced"), "never reduced.*devshim.backward"),
     "mean of means": ((programs.classifier, "mean of means"), "Step 1 .*Leave weight= out of devshim.reduce_gradients"),
-    "mean of means, 3 divides": ((programs.classifier, "mean of means", 24), "Step 3 .*Leave weight= out"),
+    "mean of means, last batch": ((programs.classifier, "mean of means", 24), "Step 3 .*Leave weight= out"),
+    "mean of means, 3 divides": ((programs.classifier, "mean of means", 24, 96), "on 5 cpu ranks.*Leave weight= out"),
     "summed loss": ((programs.classifier, "summed loss"), 'Pass op="sum"'),
     "not replicated": ((programs.classifier, "not replicated"), "drifted apart.*never went through devshim.replicate"),
     "plain DataLoader": ((programs.classifier, "not sharded"), "not sharded.*Loop over devshim.loader"),

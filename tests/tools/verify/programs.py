@@ -44,13 +44,13 @@ def evaluate(model, batches, on_all_ranks=True):
     return total / count
 
 
-def classifier(rank, fault=None, batch_size=16):
+def classifier(rank, fault=None, batch_size=16, num_samples=100):
     devshim.seed(0)
     model = make_model()
     model = devshim.to_device(model) if fault == "not replicated" else devshim.replicate(model)
     optimizer = torch.optim.Adam(model.parameters(), 0.01 * (devshim.world_size() if fault == "scaled rate" else 1))
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=10)
-    batches = make_batches(batch_size=batch_size, shard=False if fault == "shard=False" else None)
+    batches = make_batches(num_samples, batch_size, shard=False if fault == "shard=False" else None)
     if fault == "not sharded":
         batches = DataLoader(TensorDataset(*make_data()), 16, shuffle=True)
     test_batches = make_batches(33)  # Its last batch has fewer samples than there are ranks.
